@@ -1,0 +1,47 @@
+"""Find TRL's fastest settings on this kind of device, one setting at a time, and pin them in `peer_settings.json`."""
+
+import json
+import sys
+from pathlib import Path
+from typing import Any
+
+from benchmarks.measure import measure
+from benchmarks.workloads import DEVICE, WORKLOADS
+
+PINNED = Path(__file__).with_name("peer_settings.json")
+# The first choice of each is where the search starts.
+CHOICES: dict[str, list[Any]] = {
+    "attention": ["sdpa", "eager"] if DEVICE == "cuda" else ["eager", "sdpa"],
+    "precision": ["bf16 weights and adapter", "bf16 weights, autocast", "fp32 weights, autocast"],
+    "micro_batch": [32, 8] if DEVICE == "cuda" else [1, 2, 8],
+    "checkpointing": [False, True],
+    "tune_heap": [False] if DEVICE == "cuda" else [True, False],  # our allocator setting, offered to the peer too
+}
+
+
+def search(name: str) -> dict[str, Any]:
+    work = WORKLOADS[name]
+    best = {key: values[0] for key, values in CHOICES.items()}
+    # A whole GRPO step takes minutes on a CPU, so there the search times steps of eight sequences.
+    rows = 8 // max(1, work.group_size)
+    size = {"warm_up": 2, "steps": 3} if DEVICE == "cuda" else {"warm_up": 1, "steps": 1, "rows": rows}
+
+    def seconds(settings: dict[str, Any]) -> float:
+        result = measure("peer", name, settings=settings, **size)
+        print(name, settings, f"{result['seconds']} s, {result['mb']} MB", flush=True)
+        return result["seconds"]
+
+    fastest = seconds(best)
+    for key, values in CHOICES.items():
+        for value in values[1:]:
+            # A smaller gain is noise, and would often cost the peer several times the memory.
+            if (taken := seconds(best | {key: value})) < 0.95 * fastest:
+                fastest, best = taken, best | {key: value}
+    return best
+
+
+if __name__ == "__main__":
+    pinned = json.loads(PINNED.read_text()) if PINNED.exists() else {}
+    for workload in sys.argv[1:] or WORKLOADS:
+        pinned.setdefault(DEVICE, {})[workload] = search(workload)
+        PINNED.write_text(json.dumps(pinned, indent=2) + "\n")

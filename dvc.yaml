@@ -1,0 +1,213 @@
+# Each stage lists the params and the code that can change its result. `runtime.*` changes none.
+# Files kept in git are `metrics` or `plots`: as plain uncached `outs` they would switch DVC's run-cache off.
+stages:
+  preprocess:
+    cmd: python -m stages preprocess
+    params: [task, data]
+    deps:
+      - ${data.path}
+      - stages/preprocess.py
+      - reprotune/data
+      - reprotune/tasks
+      - stages/__init__.py
+      - stages/__main__.py
+      - stages/project.py
+      - reprotune/__init__.py
+      - reprotune/exits.py
+      - reprotune/formats
+    outs: [data/prepared]
+    metrics:
+      - metrics/preprocess.json: {cache: false}
+
+  sft:
+    cmd: python -m stages sft
+    params: [seed, backend, model, lora, sft]
+    deps:
+      - data/prepared
+      - ${model.path}
+      - stages/sft.py
+      - reprotune/training/sft.py
+      - stages/training.py
+      - reprotune/training/__init__.py
+      - reprotune/training/loop.py
+      - reprotune/training/schedule.py
+      - stages/jobs.py
+      - reprotune/running
+      - reprotune/model
+      - reprotune/backends
+      - stages/__init__.py
+      - stages/__main__.py
+      - stages/project.py
+      - reprotune/__init__.py
+      - reprotune/exits.py
+      - reprotune/formats
+    outs: [models/sft]
+    metrics:
+      - metrics/sft.json: {cache: false}
+    plots:
+      - metrics/sft.csv: {cache: false, x: step, y: grad_norm, title: SFT gradient norm}
+      - metrics/sft_validation.csv: {cache: false, x: step, y: validation_loss, title: SFT validation loss}
+
+  save_state:
+    cmd: python -m stages save_state
+    params: [backend, model, save_state]
+    deps:
+      - models/sft
+      - ${model.path}
+      - stages/save_state.py
+      - reprotune/training/__init__.py
+      - reprotune/training/state.py
+      - reprotune/model
+      - reprotune/backends
+      - stages/__init__.py
+      - stages/__main__.py
+      - stages/project.py
+      - reprotune/__init__.py
+      - reprotune/exits.py
+      - reprotune/formats
+    outs: [models/state]
+
+  grpo:
+    cmd: python -m stages grpo
+    params: [seed, backend, task, model, grpo]
+    deps:
+      - data/prepared
+      - models/state
+      - ${model.path}
+      - stages/grpo.py
+      - reprotune/training/grpo.py
+      - reprotune/training/advantages.py
+      - reprotune/training/diagnosis.py
+      - reprotune/intervals.py
+      - reprotune/rollouts.py
+      - reprotune/tasks
+      - stages/training.py
+      - reprotune/training/__init__.py
+      - reprotune/training/loop.py
+      - reprotune/training/schedule.py
+      - stages/jobs.py
+      - reprotune/running
+      - reprotune/model
+      - reprotune/backends
+      - stages/__init__.py
+      - stages/__main__.py
+      - stages/project.py
+      - reprotune/__init__.py
+      - reprotune/exits.py
+      - reprotune/formats
+    outs: [models/grpo]
+    metrics:
+      - metrics/grpo.json: {cache: false}
+    plots:
+      - metrics/grpo.csv: {cache: false, x: step, y: useful_groups, title: Share of GRPO groups with unequal rewards}
+      - metrics/grpo_validation.csv: {cache: false, x: step, y: validation_score, title: GRPO validation score}
+
+  evaluate:
+    foreach:
+      base: models/start # a placeholder: its weights are at model.path or on the Hub
+      sft: models/state
+      grpo: models/grpo
+    do:
+      cmd: python -m stages evaluate ${key}
+      params: [seed, backend, task, model, evaluate]
+      deps:
+        - data/prepared
+        - ${item}
+        - ${model.path}
+        - stages/evaluate.py
+        - reprotune/evaluation.py
+        - reprotune/rollouts.py
+        - reprotune/tasks
+        - stages/jobs.py
+        - reprotune/running
+        - reprotune/model
+        - reprotune/backends
+        - stages/__init__.py
+        - stages/__main__.py
+        - stages/project.py
+        - reprotune/__init__.py
+        - reprotune/exits.py
+        - reprotune/formats
+      outs:
+        - data/predictions/${key}.json
+      metrics:
+        - metrics/evaluate/${key}.json: {cache: false}
+
+  report:
+    cmd: python -m stages report
+    params: [task, gate]
+    deps:
+      - data/prepared
+      - data/predictions/base.json
+      - data/predictions/sft.json
+      - data/predictions/grpo.json
+      - models/grpo
+      - metrics/sft.csv
+      - metrics/sft_validation.csv
+      - metrics/grpo.csv
+      - metrics/grpo_validation.csv
+      - stages/report.py
+      - reprotune/report
+      - reprotune/intervals.py
+      - reprotune/tasks
+      - stages/__init__.py
+      - stages/__main__.py
+      - stages/project.py
+      - reprotune/__init__.py
+      - reprotune/exits.py
+      - reprotune/formats
+    outs: [metrics/report.html, models/findings.json]
+    metrics:
+      - metrics/report.json: {cache: false}
+    plots:
+      - metrics/groups.csv: {cache: false, template: bar_horizontal, x: score, y: group, title: Released model by group}
+
+  release:
+    cmd: python -m stages release
+    params: [seed, backend, task, data, model, lora, sft, save_state, grpo, evaluate, gate, release] # all on the card
+    deps:
+      - data/prepared
+      - models/findings.json
+      - models/state
+      - models/grpo
+      - ${model.path}
+      - stages/release.py
+      - reprotune/shipping
+      - reprotune/report
+      - reprotune/intervals.py
+      - reprotune/tasks
+      - reprotune/model
+      - reprotune/backends
+      - stages/__init__.py
+      - stages/__main__.py
+      - stages/project.py
+      - reprotune/__init__.py
+      - reprotune/exits.py
+      - reprotune/formats
+    outs: [models/release]
+
+  push:
+    foreach: ${push.repos}
+    do:
+      cmd: python -m stages push ${item}
+      deps: [models/release]
+      always_changed: true # or an experiment, which uploads nothing, would mark it as done
+
+artifacts:
+  release: {path: models/release, type: model}
+
+plots:
+  - loss:
+      x: step
+      y: {metrics/sft.csv: loss, metrics/sft_validation.csv: validation_loss}
+      title: SFT loss
+      y_label: loss
+  - reward:
+      x: step
+      y: {metrics/grpo.csv: reward, metrics/grpo_validation.csv: validation_score}
+      title: GRPO reward and validation score
+      y_label: reward
+  - kl:
+      x: step
+      y: {metrics/grpo.csv: kl}
+      title: KL to the saved SFT state

@@ -1,0 +1,1 @@
+"""The back end that trains in this process, on packed trees."""

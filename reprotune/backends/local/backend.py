@@ -1,0 +1,140 @@
+"""The back-end protocol on a model in this process."""
+
+import io
+import math
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager, nullcontext
+from functools import cached_property
+from pathlib import Path
+from typing import Any
+
+import torch
+from peft import PeftModel
+from torch import Tensor
+
+from reprotune import UserError
+from reprotune.backends.local.heap import tune_heap
+from reprotune.backends.local.layers import accelerate, merged
+from reprotune.backends.local.loading import load_adapter, save_adapter
+from reprotune.backends.local.probe import pack_if_exact
+from reprotune.backends.local.sampler import sample
+from reprotune.backends.local.scoring import score_packed, score_plain
+from reprotune.backends.protocol import Adam, Datum, Loss, Request, Sample, Sampling
+
+_OPTIMIZER = "optimizer.pt"
+
+
+class LocalBackend:
+    def __init__(self, model: Any, micro_batch_tokens: int | None = None) -> None:
+        tune_heap()
+        self.model = model
+        self._network = model.get_base_model() if isinstance(model, PeftModel) else model
+        self._weights = [weight for name, weight in model.named_parameters() if weight.requires_grad]
+        self._dropouts = [module for name, module in model.named_modules() if ".lora_dropout." in name]
+        self._reference: list[Tensor] = []
+        self._budget = micro_batch_tokens or _default_budget(self._network)
+        accelerate(model)
+        obstacle = pack_if_exact(self._network)
+        self.packed = obstacle is None
+        if obstacle:
+            print(f"This model takes the plain, slower path, because {obstacle}.")
+
+    def sample(self, requests: Sequence[Request], sampling: Sampling) -> list[Sample]:
+        is_rollout = bool(self._weights) and sampling.temperature > 0
+        with self._explaining_memory(), torch.inference_mode(), merged(self._network) if is_rollout else nullcontext():
+            return sample(self._network, requests, sampling, self._budget, self.packed)
+
+    def logprobs(self, data: Sequence[Datum], temperature: float = 1.0, reference: bool = False) -> list[list[float]]:
+        with self._as_reference() if reference else nullcontext(), torch.no_grad():
+            return self._score(data, temperature, None)
+
+    def forward_backward(self, data: Sequence[Datum], loss: Loss) -> list[list[float]]:
+        with self._dropout(loss.seed) if loss.kind == "cross_entropy" else nullcontext():
+            return self._score(data, loss.temperature, loss)
+
+    def step(self, adam: Adam) -> float:
+        norm = torch.nn.utils.get_total_norm([weight.grad for weight in self._weights if weight.grad is not None])
+        if math.isfinite(norm):
+            if adam.clip_norm:
+                torch.nn.utils.clip_grads_with_norm_(self._weights, adam.clip_norm, norm)
+            self._optimizer.param_groups[0].update(
+                lr=adam.lr, betas=adam.betas, eps=adam.eps, weight_decay=adam.weight_decay
+            )
+            self._optimizer.step()
+        self._optimizer.zero_grad()
+        return float(norm)
+
+    def freeze_reference(self) -> None:
+        self._reference = [weight.detach().clone() for weight in self._weights]
+
+    def export(self, folder: Path) -> None:
+        save_adapter(self.model, folder)
+
+    def save(self, folder: Path) -> None:
+        self.export(folder)
+        # Through a buffer, because torch's own writer hides a full disk behind an internal error.
+        torch.save(self._optimizer.state_dict(), buffer := io.BytesIO())
+        (folder / _OPTIMIZER).write_bytes(buffer.getbuffer())
+
+    def load(self, folder: Path) -> None:
+        load_adapter(self.model, folder)
+        self._optimizer.load_state_dict(torch.load(folder / _OPTIMIZER, map_location="cpu", weights_only=True))
+
+    @cached_property
+    def _optimizer(self) -> torch.optim.AdamW:
+        return torch.optim.AdamW(self._weights, fused=True)
+
+    def _score(self, data: Sequence[Datum], temperature: float, loss: Loss | None) -> list[list[float]]:
+        if not data:
+            return []
+        with self._explaining_memory():
+            if self.packed:
+                return score_packed(self._network, data, temperature, loss, self._budget)
+            return score_plain(self._network, data, temperature, loss)
+
+    @contextmanager
+    def _as_reference(self) -> Iterator[None]:
+        current = [weight.data for weight in self._weights]
+        try:
+            for weight, frozen in zip(self._weights, self._reference, strict=True):
+                weight.data = frozen
+            yield
+        finally:
+            for weight, own in zip(self._weights, current, strict=True):
+                weight.data = own
+
+    @contextmanager
+    def _dropout(self, seed: int) -> Iterator[None]:
+        """Only LoRA's dropout ever runs. The frozen model stays in evaluation mode."""
+        device = self._network.device
+        with torch.random.fork_rng([device] if device.type == "cuda" else []):
+            torch.manual_seed(seed)
+            try:
+                for module in self._dropouts:
+                    module.train()
+                yield
+            finally:
+                for module in self._dropouts:
+                    module.eval()
+
+    @contextmanager
+    def _explaining_memory(self) -> Iterator[None]:
+        try:
+            yield
+        except RuntimeError as error:
+            if not any(words in str(error) for words in ("out of memory", "can't allocate memory")):
+                raise
+            raise UserError(
+                f"Out of memory. Set runtime.micro_batch_tokens below {self._budget} and run again: "
+                "the run goes on from its last checkpoint."
+            ) from None
+
+
+def _default_budget(model: Any) -> int:
+    """Tokens in a pack: enough to keep the processor busy, and on a GPU no more than fit beside the weights."""
+    if model.device.type != "cuda":
+        return 1024
+    config = model.config.get_text_config()
+    per_token = (40 * config.hidden_size * config.num_hidden_layers + 3 * config.vocab_size) * model.dtype.itemsize
+    spare = torch.cuda.get_device_properties(model.device).total_memory - model.get_memory_footprint()
+    return int(min(8192, max(256, spare // 2 // per_token)))

@@ -1,0 +1,118 @@
+"""A stock transformers model with a stock PEFT adapter, on the best device and dtype at hand, and its files."""
+
+import warnings
+from pathlib import Path
+from typing import Any
+
+import torch
+import transformers
+from peft import LoraConfig, PeftConfig, get_peft_model, get_peft_model_state_dict, set_peft_model_state_dict
+from safetensors import SafetensorError
+from safetensors.torch import load_file, save
+
+from reprotune import UserError
+from reprotune.formats.params import Params
+from reprotune.formats.storage import write_json
+from reprotune.model.source import ADAPTER_CONFIG, ADAPTER_WEIGHTS, Source, loading
+
+
+def load_model(params: Params, source: Source, adapter: Path | None, train: bool) -> Any:
+    transformers.logging.disable_progress_bar()
+    device = _device(params.runtime.device)
+    dtype = _fastest_dtype(device) if params.model.dtype == "auto" else getattr(torch, params.model.dtype)
+    with loading(source.location):
+        model, report = transformers.AutoModelForCausalLM.from_pretrained(
+            source.location, dtype=dtype, device_map=device, output_loading_info=True, **source.options
+        )
+    if missing := sorted(report["missing_keys"]):
+        raise UserError(f"{source.location} has no weights for {missing[0]}. Name a whole causal language model.")
+    model.generation_config = transformers.GenerationConfig()
+    if adapter:
+        with loading(f"the adapter in {adapter}"):
+            config = PeftConfig.from_pretrained(str(adapter))
+        if not isinstance(config, LoraConfig):
+            raise UserError(
+                f"The adapter in {adapter} is not a LoRA adapter. Merge it into its model, and start there."
+            )
+        # The saved weights replace whatever these would be, and some initialisers would change the base model.
+        config.inference_mode, config.init_lora_weights = False, True
+        model = _attach(model, config, source, params.seed)
+        load_adapter(model, adapter)
+    elif train:
+        lora = params.lora
+        config = LoraConfig(
+            r=lora.rank,
+            lora_alpha=lora.alpha,
+            lora_dropout=lora.dropout,
+            target_modules=lora.targets,
+            task_type="CAUSAL_LM",
+        )
+        names = {f".{name}" for name, _ in model.named_modules()}
+        for target in [] if lora.targets == "all-linear" else lora.targets:
+            if not any(name.endswith(f".{target}") for name in names):
+                layers = sorted({name.rpartition(".")[2] for name, part in model.named_modules() if _is_matrix(part)})
+                raise UserError(f"lora.targets: {source.location} has no `{target}`. It has {', '.join(layers)}.")
+        model = _attach(model, config, source, params.seed)
+    return model.eval() if train else model.eval().requires_grad_(False)
+
+
+def _is_matrix(module: torch.nn.Module) -> bool:
+    return isinstance(module, torch.nn.Linear | transformers.Conv1D)
+
+
+def _attach(model: Any, config: LoraConfig, source: Source, seed: int) -> Any:
+    config.base_model_name_or_path, config.revision = source.location, source.commit
+    with torch.random.fork_rng(devices=[]), warnings.catch_warnings(), loading("the LoRA settings"):
+        warnings.filterwarnings("ignore", "fan_in_fan_out")
+        torch.manual_seed(seed)
+        return get_peft_model(model, config)
+
+
+def _device(name: str) -> torch.device:
+    present = {"cuda": torch.cuda.is_available(), "mps": torch.backends.mps.is_available(), "cpu": True}
+    device = torch.device(next(kind for kind in present if present[kind]) if name == "auto" else name)
+    if not present[device.type] or (device.index or 0) >= max(1, torch.cuda.device_count()):
+        raise UserError(f"runtime.device is {name}, which this machine does not have. Set it to auto.")
+    if device.index is not None:
+        torch.cuda.set_device(device)
+    return device
+
+
+def _fastest_dtype(device: torch.device) -> torch.dtype:
+    """bfloat16 where the hardware multiplies it. Emulated, it is slower than float32."""
+    if device.type == "cuda":
+        native = torch.cuda.is_bf16_supported(including_emulation=False)
+    elif device.type == "mps":
+        native = torch.backends.mps.is_macos_or_newer(14, 0)
+    else:
+        native = any(torch.cpu.get_capabilities().get(feature) for feature in ("avx512_bf16", "amx_bf16"))
+    return torch.bfloat16 if native else torch.float32
+
+
+def adapter_weights(model: Any) -> dict[str, torch.Tensor]:
+    return get_peft_model_state_dict(model, save_embedding_layers=False)
+
+
+def save_adapter(model: Any, folder: Path) -> None:
+    """PEFT's two files. Its own writer lists target modules in an order that changes from run to run."""
+    config = model.peft_config["default"].to_dict() | {"inference_mode": True}
+    write_json(
+        folder / ADAPTER_CONFIG, {key: sorted(v) if isinstance(v, set) else v for key, v in sorted(config.items())}
+    )
+    weights = {name: weight.contiguous() for name, weight in adapter_weights(model).items()}
+    (folder / ADAPTER_WEIGHTS).write_bytes(save(weights, {"format": "pt"}))
+
+
+def load_adapter(model: Any, folder: Path) -> None:
+    """Every tensor must find its place, and every place its tensor: PEFT alone would only warn."""
+    try:
+        weights = load_file(folder / ADAPTER_WEIGHTS)
+    except (OSError, SafetensorError) as error:
+        raise UserError(f"Cannot read {folder / ADAPTER_WEIGHTS}: {error}. Restore it, or train it again.") from None
+    places = adapter_weights(model)
+    frozen = {name for name in weights if ".base_layer." in name} & set(model.state_dict())  # PEFT saves embeddings
+    if odd := {(name, w.shape) for name, w in weights.items() if name not in frozen} ^ {
+        (name, w.shape) for name, w in places.items()
+    }:
+        raise UserError(f"The adapter in {folder} does not fit the base model, at {min(odd)[0]}. Check model.name.")
+    set_peft_model_state_dict(model, weights)

@@ -1,0 +1,105 @@
+"""Find in seconds what would stop a run later, and say what the run will take."""
+
+import re
+from collections.abc import Iterator, Sequence
+from statistics import fmean
+
+from reprotune import UserError
+from reprotune.data.prepare import prepare
+from reprotune.formats.examples import Example, Split
+from reprotune.formats.params import Params
+from reprotune.formats.storage import seed_of
+from reprotune.model.setup import Setup
+from reprotune.rollouts import grade, playable
+from reprotune.running.credentials import require_hub_token
+from reprotune.running.trackers import check_trackers
+from reprotune.tasks import open_task
+from reprotune.tasks.protocol import Task, Transcript
+from reprotune.training import schedule
+from reprotune.training.sft import demonstrations
+
+
+def check(params: Params) -> Iterator[str]:
+    """Yields findings as they come, and raises at the first fault. No weights are loaded."""
+    yield "Params: valid."
+    yield _credentials(params)
+    task = open_task(params.task)
+    prepared = prepare(task, params.data, list(params.evaluate.splits))
+    yield f"Data: {prepared.describe()}"
+    train = prepared.examples("train")
+    yield _rewards(task, train[:32])
+    setup = Setup.open(params)
+    yield "Model: {name} at {revision}.".format(**setup.origin["base"])
+    yield from _training_tokens(setup, task, train)
+    splits: list[Split] = list(params.evaluate.splits)
+    rows = [row for split in splits for row in prepared.examples(split)[: params.evaluate.max_rows]]
+    count, length = _prompts(setup, task, rows, params.evaluate.max_new_tokens, "evaluation rows")
+    yield (
+        f"Evaluation: 3 models on {count} rows, {round(3 * count * length):,} prompt tokens, "
+        f"at most {3 * count * params.evaluate.max_new_tokens:,} sampled."
+    )
+    for turn in setup.chat.turns(train[0].messages)[-1:]:
+        prompt, reply = (setup.chat.tokenizer.decode(tokens) for tokens in (turn.prompt, turn.reply))
+        shown = re.sub(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]", lambda found: repr(found[0])[1:-1], f"{prompt}[[{reply}]]")
+        yield f"\nOne example, with its trained tokens in [[double brackets]]:\n\n{shown}"
+
+
+def _credentials(params: Params) -> str:
+    check_trackers(params)
+    require_hub_token(params.push)
+    if not params.push.repos:
+        return "Credentials: none needed, since push.repos is empty."
+    from huggingface_hub import whoami
+
+    try:
+        account = whoami()
+    except Exception as error:  # its message is left out, in case it quotes the token
+        raise UserError(f"The Hub did not accept the token ({type(error).__name__}). Run `hf auth login`.") from None
+    owners = {name.lower() for name in (account["name"], *(org["name"] for org in account.get("orgs", [])))}
+    if account.get("auth", {}).get("accessToken", {}).get("role") == "read":
+        raise UserError("The Hugging Face token can only read. Use one that can write.")
+    for repo in params.push.repos:
+        if repo.partition("/")[0].lower() not in owners:
+            raise UserError(
+                f"push.repos: {repo} belongs to none of {', '.join(sorted(owners))}. Mend it, or change tokens."
+            )
+    return f"Credentials: the Hub knows this token as {account['name']}."
+
+
+def _rewards(task: Task, examples: Sequence[Example]) -> str:
+    def mean_reward(replies: list[str]) -> float:
+        said = [{"role": "assistant", "content": reply} for reply in replies]
+        grades = grade(task, [Transcript(row, [*row.prompt, reply]) for row, reply in zip(examples, said, strict=True)])
+        return fmean([found.reward for found in grades if found.reward is not None] or [0.0])
+
+    right, empty = mean_reward([row.answer for row in examples]), mean_reward([""] * len(examples))
+    if right <= empty:
+        raise UserError(f"The data's own answers earn {right:.3g}, and an empty reply {empty:.3g}. Mend the reward.")
+    return f"Reward: the data's own answers earn {right:.3g}, and an empty reply {empty:.3g}."
+
+
+def _training_tokens(setup: Setup, task: Task, train: Sequence[Example]) -> Iterator[str]:
+    params, sft, grpo = setup.params, setup.params.sft, setup.params.grpo
+    if sft.steps != 0:
+        rows = demonstrations(setup, train, "training rows")
+        steps = schedule.total_steps(sft, len(rows), sft.batch_size)
+        batches = (
+            schedule.batch(seed_of(params.seed, "sft"), step, len(rows), sft.batch_size) for step in range(steps)
+        )
+        turns = [turn for batch in batches for row in batch for turn in rows[row]]
+        prompt, trained = sum(len(turn.prompt) for turn in turns), sum(len(turn.reply) for turn in turns)
+        yield f"SFT: {steps} steps, {prompt:,} prompt tokens, {trained:,} trained."
+    if grpo.steps != 0:
+        count, length = _prompts(setup, task, train, grpo.max_new_tokens, "training rows")
+        steps = schedule.total_steps(grpo, count, grpo.prompts_per_step)
+        samples = steps * grpo.prompts_per_step * grpo.group_size
+        yield (
+            f"GRPO: {steps} steps, about {round(samples * length):,} prompt tokens, "
+            f"at most {samples * grpo.max_new_tokens:,} sampled, before any refills."
+        )
+
+
+def _prompts(setup: Setup, task: Task, rows: Sequence[Example], new_tokens: int, what: str) -> tuple[int, float]:
+    """How many rows fit, and their mean prompt length."""
+    kept = playable(setup.chat, task, rows, new_tokens, setup.params.model.max_too_long, what)
+    return len(kept), fmean(len(setup.chat.prompt(row.prompt)) for row in kept)

@@ -1,0 +1,27 @@
+"""How commands end: a mistake gives one message and a non-zero exit, and only a bug gives a traceback."""
+
+import errno
+import sys
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+from reprotune import UserError
+
+
+@contextmanager
+def plain_errors() -> Iterator[None]:
+    try:
+        yield
+    except UserError as error:
+        print(error, file=sys.stderr)
+        sys.exit(error.exit_code)
+    except BrokenPipeError:
+        raise
+    except OSError as error:
+        if error.errno in (errno.ENOSPC, errno.EDQUOT, errno.EFBIG):
+            sys.exit(
+                f"The disk is full ({error.strerror}). Free some space and run again: checkpoints so far are kept."
+            )
+        if error.filename is None:
+            raise
+        sys.exit(f"{error.filename}: {error.strerror}.")

@@ -1,0 +1,1 @@
+"""What is stored, and how it is read back: params, prepared examples and result files."""

@@ -1,0 +1,1 @@
+"""Which model a run means, and how messages become its tokens."""

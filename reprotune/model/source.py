@@ -1,0 +1,93 @@
+"""Resolve `model.*` to exact weights: a Hub commit or the bytes of a folder, and perhaps an adapter to start from."""
+
+import json
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from reprotune import UserError
+from reprotune.formats.params import ModelParams
+from reprotune.formats.storage import digest_files
+
+ADAPTER_CONFIG, ADAPTER_WEIGHTS = "adapter_config.json", "adapter_model.safetensors"
+LOCAL = "a local model"  # in place of a Hub id
+# The commits that recipes pin. Left beside another `model.name`, such a pin cannot be meant for that model.
+_RECIPE_PINS = {"12fd25f77366fa6b3b4b768ec3050bf629380bac": "HuggingFaceTB/SmolLM2-135M-Instruct"}
+
+
+@dataclass(frozen=True)
+class Source:
+    """`location` is a Hub id with its `commit`, or a folder with none."""
+
+    location: str
+    commit: str | None
+    trust_remote_code: bool = False
+    adapter: Path | None = None
+
+    @property
+    def options(self) -> dict[str, Any]:
+        """Keywords for any `from_pretrained`."""
+        return {"revision": self.commit, "trust_remote_code": self.trust_remote_code}
+
+    def identity(self) -> dict[str, str]:
+        """What a saved state records. It holds no path, so a local model may move."""
+        if self.commit:
+            return {"name": self.location, "revision": self.commit}
+        files = sorted(path for path in Path(self.location).iterdir() if path.is_file() and _is_model_file(path))
+        return {"name": LOCAL, "revision": digest_files(files)}
+
+
+def _is_model_file(path: Path) -> bool:
+    return not path.name.startswith(".") and path.suffix != ".md"
+
+
+def resolve(model: ModelParams) -> Source:
+    folder = Path(model.path)
+    if not folder.is_dir():
+        raise UserError(f"model.path: {folder} is not a folder. For a Hub model, set it back to models/start.")
+    adapter = next((place for place in (folder / "adapter", folder) if (place / ADAPTER_CONFIG).exists()), None)
+    if (folder / "config.json").exists():
+        if adapter == folder:
+            raise UserError(f"model.path: {folder} holds a model and an adapter. Move the adapter to {folder}/adapter.")
+        return Source(model.path, None, model.trust_remote_code, adapter)
+    if adapter:
+        trained_on = json.loads((adapter / ADAPTER_CONFIG).read_text("utf-8")).get("base_model_name_or_path")
+        if trained_on and Path(trained_on).name.lower() != Path(model.name).name.lower():
+            raise UserError(f"The adapter in {adapter} was trained on {trained_on}. Set model.name to that model.")
+    elif any(map(_is_model_file, folder.iterdir())):
+        raise UserError(f"model.path: {folder} has neither a config.json nor an {ADAPTER_CONFIG}. Name their folder.")
+    if Path(model.name).is_dir():
+        raise UserError(
+            f"model.name is a folder, whose changes DVC would miss. Set model.path to {model.name} instead."
+        )
+    return Source(model.name, _commit(model), model.trust_remote_code, adapter)
+
+
+def _commit(model: ModelParams) -> str:
+    from huggingface_hub import hf_hub_download
+
+    revision = model.revision
+    if _RECIPE_PINS.get(revision, model.name) != model.name:
+        print(f"model.revision pins {_RECIPE_PINS[revision]}, so {model.name} is taken at main.")
+        revision = "main"
+    with loading(f"model.name {model.name} at model.revision {revision}"):
+        return Path(hf_hub_download(model.name, "config.json", revision=revision)).parent.name
+
+
+@contextmanager
+def loading(what: str) -> Iterator[None]:
+    """Turn what the Hugging Face libraries raise for a missing, gated or unreadable model into one message."""
+    try:
+        yield
+    except UserError:
+        raise
+    except (OSError, ValueError) as error:
+        cause = " ".join(str(error).split())
+        remedy = (
+            "It brings code of its own: read that code, then set model.trust_remote_code."
+            if "trust_remote_code" in cause
+            else "Check the name, the connection and, for a private or gated model, HF_TOKEN."
+        )
+        raise UserError(f"Cannot load {what}: {cause[:300]}\n{remedy}") from None

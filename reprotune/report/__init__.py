@@ -1,0 +1,1 @@
+"""From predictions to evidence: comparisons, the verdict, the gate and the page."""

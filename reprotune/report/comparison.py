@@ -1,0 +1,35 @@
+"""Compare the predictions of two commits or experiments, row by row."""
+
+from dataclasses import dataclass
+
+from reprotune import UserError
+from reprotune.formats.predictions import Evaluation
+from reprotune.formats.storage import Row
+from reprotune.intervals import Interval, paired_interval
+
+
+@dataclass(frozen=True)
+class Comparison:
+    """`changed` holds the rows whose reply or score differs, the largest loss first."""
+
+    gain: Interval
+    changed: list[Row]
+
+    @property
+    def conclusion(self) -> str:
+        return {1: "better", -1: "worse", 0: "no clear difference"}[self.gain.sign]
+
+
+def compare(before: Evaluation, after: Evaluation) -> Comparison:
+    gain = paired_interval(before.scores, after.scores)
+    earlier = {row.id: row for row in before.predictions}
+    pairs = [(earlier[row.id], row) for row in after.predictions]
+    if relabelled := sum(old.expected != new.expected for old, new in pairs):
+        raise UserError(f"{relabelled} rows have another expected answer now. Evaluate both with the same data.")
+    changed = [
+        {"id": new.id, "change": new.score - old.score, "prompt": new.asked, "expected": new.expected}
+        | {"before": old.reply, "after": new.reply}
+        for old, new in sorted(pairs, key=lambda pair: pair[1].score - pair[0].score)
+        if (old.reply, old.score) != (new.reply, new.score)
+    ]
+    return Comparison(gain, changed)

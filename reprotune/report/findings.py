@@ -1,0 +1,147 @@
+"""Compare base, SFT and GRPO, choose the model to release, and hold it to the gate."""
+
+from collections.abc import Mapping
+from dataclasses import asdict, dataclass
+from pathlib import Path
+
+from reprotune.formats.examples import Split, read_split
+from reprotune.formats.params import GateParams
+from reprotune.formats.predictions import Evaluations
+from reprotune.formats.storage import FORMAT, Row, rounded
+from reprotune.intervals import Interval, mean_interval, paired_interval, verdict
+from reprotune.tasks.protocol import Task
+
+_PAIRS = (("sft", "base"), ("grpo", "sft"), ("grpo", "base"))
+NAMES = {
+    "base": "Base model",
+    "sft": "SFT",
+    "grpo": "GRPO",
+    "constant": "Best constant guess",
+    "tfidf": "TF-IDF baseline",
+}
+
+
+@dataclass(frozen=True)
+class Findings:
+    """The choice and the gate rest on validation. The verdict rests on `split`: test, where it was scored.
+
+    `gains` are named like `grpo-sft`. The verdict is about `judged`: the last stage that trained, against its start.
+    """
+
+    score_name: str
+    chosen: str
+    split: Split
+    judged: str
+    scores: dict[Split, dict[str, Interval]]
+    gains: dict[Split, dict[str, Interval]]
+    gate_failures: list[str]
+    trend: float | None
+    causes: list[str]
+
+    @property
+    def verdict(self) -> str:
+        return verdict(self.gains[self.split][self.judged])
+
+    @property
+    def baselines(self) -> list[str]:
+        return [name for name in self.scores[self.split] if name not in ("base", "sft", "grpo")]
+
+    def sentences(self) -> list[str]:
+        after, before = (NAMES[name] for name in self.judged.split("-"))
+        gains = self.gains[self.split]
+        gain = gains[self.judged]
+        lines = [
+            f"Verdict: {self.verdict}. {after} against {before}: "
+            f"{gain:+} {self.score_name} on {gain.rows} {self.split} rows."
+        ]
+        if self.split == "validation":
+            lines.append(
+                "Checkpoints were chosen on these same rows, which flatters them. Score test for a final figure."
+            )
+        if self.trend is not None:
+            lines.append(f"Training reward moved by {self.trend:+.3f} from the first quarter of GRPO to the last.")
+        lines += self.causes
+        lines.append(f"Released: {NAMES[self.chosen]}, chosen on validation.")
+        for name in self.baselines:
+            lines.append(f"{NAMES[self.chosen]} against {NAMES[name]}: {gains[f'{self.chosen}-{name}']:+}.")
+        return lines + ([f"Gate failed: {reason}." for reason in self.gate_failures] or ["Gate passed."])
+
+    def figures(self) -> Row:
+        """The few that belong in `dvc exp show`."""
+        scores, gain = self.scores[self.split], self.gains[self.split][self.judged]
+        return {
+            "format": FORMAT,
+            "chosen": self.chosen,
+            "gate": "failed" if self.gate_failures else "passed",
+            "verdict": self.verdict,
+            self.split: rounded(
+                {
+                    "released": scores[self.chosen].mean,
+                    **{name: scores[name].mean for name in self.baselines},
+                    "gain": gain.mean,
+                    "gain_low": gain.low,
+                    "gain_high": gain.high,
+                }
+            ),
+        }
+
+    def stored(self) -> Row:
+        return asdict(self)
+
+    @classmethod
+    def restored(cls, content: Row) -> "Findings":
+        tables = {
+            key: {
+                split: {name: Interval(**found) for name, found in row.items()} for split, row in content[key].items()
+            }
+            for key in ("scores", "gains")
+        }
+        return cls(**(content | tables))
+
+
+def weigh(task: Task, models: Mapping[str, Evaluations], prepared: Path, training: Row, gate: GateParams) -> Findings:
+    """`training` is what GRPO noted about its own run."""
+    on_validation = {name: splits["validation"].score for name, splits in models.items()}
+    chosen = "grpo" if on_validation["grpo"] > on_validation["sft"] else "sft"
+    rows = {split: {name: models[name][split].scores for name in models} for split in models["base"]}
+    held_out = [
+        (split, example)
+        for split in rows
+        for example in read_split(prepared, split)
+        if example.id in rows[split]["base"]
+    ]
+    baselines = task.baselines(read_split(prepared, "train"), [example for _, example in held_out])
+    for name, found in baselines.items():
+        for (split, example), score in zip(held_out, found, strict=True):
+            rows[split].setdefault(name, {})[example.id] = score
+    pairs = [*_PAIRS, *((chosen, name) for name in baselines)]
+    return Findings(
+        score_name=task.score_name,
+        chosen=chosen,
+        split="test" if "test" in rows else "validation",
+        judged="grpo-sft" if training["steps"] else "sft-base",
+        scores={
+            split: {name: mean_interval(list(found.values())) for name, found in row.items()}
+            for split, row in rows.items()
+        },
+        gains={split: {f"{a}-{b}": paired_interval(row[b], row[a]) for a, b in pairs} for split, row in rows.items()},
+        gate_failures=_gate_failures(on_validation[chosen], on_validation["base"], gate),
+        trend=training["trend"],
+        causes=training["causes"],
+    )
+
+
+def _gate_failures(score: float, base: float, gate: GateParams) -> list[str]:
+    floors = {"gate.min_score": gate.min_score, "the base model's": base if gate.no_worse_than_base else None}
+    return [
+        f"the validation score, {score:.4g}, is below {name}, {floor:.4g}"
+        for name, floor in floors.items()
+        if floor is not None and score < floor
+    ]
+
+
+def breakdown(models: Mapping[str, Evaluations], findings: Findings) -> list[Row]:
+    """The released model's figures by group, with the other models' scores beside them."""
+    others = {name: {row["group"]: row["score"] for row in models[name][findings.split].breakdown} for name in models}
+    rows = models[findings.chosen][findings.split].breakdown
+    return [row | {name: scores.get(row["group"]) for name, scores in others.items()} for row in rows]

@@ -1,0 +1,1 @@
+"""What long work needs: checkpoints, progress, trackers and credentials."""

@@ -1,0 +1,67 @@
+"""Optional copies of a run's figures in Weights & Biases or TensorBoard. They get numbers and params, never rows."""
+
+import os
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import ExitStack, contextmanager
+from importlib.util import find_spec
+from pathlib import Path
+
+from reprotune import UserError
+from reprotune.formats.params import Params
+
+Tracker = Callable[[int, Mapping[str, float]], None]
+
+
+def check_trackers(params: Params) -> None:
+    for name in params.runtime.trackers:
+        if find_spec(name) is None:
+            raise UserError(f"runtime.trackers names {name}, which is not installed. Run `pip install {name}`.")
+
+
+@contextmanager
+def open_trackers(params: Params, stage: str, key: str, folder: Path) -> Iterator[list[Tracker]]:
+    """A resumed run has the same `key`, and so goes on in the same tracked run."""
+    check_trackers(params)
+    openers = {"wandb": _wandb, "tensorboard": _tensorboard}
+    with ExitStack() as stack:
+        yield [stack.enter_context(openers[name](params, f"{stage}-{key}", folder)) for name in params.runtime.trackers]
+
+
+@contextmanager
+def _wandb(params: Params, name: str, folder: Path) -> Iterator[Tracker]:
+    import wandb
+
+    folder.mkdir(parents=True, exist_ok=True)
+    # Captured console output, code and host details could carry rows and paths.
+    settings = wandb.Settings(console="off", save_code=False, disable_git=True, x_disable_meta=True, quiet=True)
+    project = os.environ.get("WANDB_PROJECT", "reprotune")
+    try:
+        run = wandb.init(
+            project=project,
+            id=name,
+            name=name,
+            resume="allow",
+            dir=folder,
+            config=params.model_dump(),
+            settings=settings,
+        )
+    except wandb.Error as error:
+        raise UserError(
+            f"Weights & Biases did not start: {error} Run `wandb login`, or set WANDB_MODE=offline."
+        ) from None
+    with run:
+        run.define_metric("*", step_metric="step")
+        yield lambda step, figures: run.log({**figures, "step": step})
+
+
+@contextmanager
+def _tensorboard(params: Params, name: str, folder: Path) -> Iterator[Tracker]:
+    from torch.utils.tensorboard import SummaryWriter
+
+    with SummaryWriter(str(folder / "tensorboard" / name), flush_secs=10) as writer:
+
+        def log(step: int, figures: Mapping[str, float]) -> None:
+            for figure, value in figures.items():
+                writer.add_scalar(figure, value, step)
+
+        yield log

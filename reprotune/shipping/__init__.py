@@ -1,0 +1,1 @@
+"""The release: assembling it, uploading it and using it."""

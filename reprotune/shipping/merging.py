@@ -1,0 +1,48 @@
+"""Fold an adapter into its base model, and check the files that come of it."""
+
+from pathlib import Path
+from typing import Any
+
+import torch
+from transformers import AutoModelForCausalLM, GenerationConfig
+
+from reprotune import UserError
+from reprotune.backends.local.loading import load_model
+from reprotune.formats.params import ModelParams, Params, RuntimeParams
+from reprotune.model.setup import Setup
+
+# For the mean log-prob gap: rounding is allowed, but not so much of it that it hides what the adapter learnt.
+_ROUNDING, _SHARE_OF_EFFECT, _AT_MOST = 1e-4, 0.1, 0.05
+
+
+@torch.no_grad()
+def merge(setup: Setup, adapter: Path, folder: Path, probes: list[list[int]]) -> None:
+    exact = Params(model=ModelParams(dtype="float32"), runtime=RuntimeParams(device="cpu"))
+    model = load_model(exact, setup.source, adapter, train=False)
+    expected = _logprobs(model, probes)
+    with model.disable_adapter():
+        effect = float((_logprobs(model, probes) - expected).abs().mean())
+    model = model.merge_and_unload(safe_merge=True).to(getattr(torch, setup.params.release.merge_dtype))
+    model.generation_config = GenerationConfig(eos_token_id=sorted(setup.chat.stop_tokens))
+    model.save_pretrained(folder)
+    setup.chat.tokenizer.save_pretrained(folder)
+    del model
+    again = AutoModelForCausalLM.from_pretrained(
+        folder, dtype=torch.float32, trust_remote_code=setup.source.trust_remote_code
+    )
+    gap, tolerance = (
+        float((_logprobs(again, probes) - expected).abs().mean()),
+        min(_AT_MOST, _ROUNDING + _SHARE_OF_EFFECT * effect),
+    )
+    if not gap <= tolerance:
+        raise UserError(
+            f"The merged model's log-probs differ from the adapter's by {gap:.3g}, "
+            f"above the tolerance of {tolerance:.3g}. "
+            "Set release.merge_dtype to float32, or release.merge to false."
+        )
+    print(f"Merged and reloaded: log-probs are within {gap:.2g} of the adapter's.")
+
+
+def _logprobs(model: Any, probes: list[list[int]]) -> torch.Tensor:
+    rows = [torch.tensor([tokens]) for tokens in probes]
+    return torch.cat([model(row).logits[0, :-1].log_softmax(-1).gather(1, row[0, 1:, None]) for row in rows])

@@ -1,0 +1,90 @@
+"""Use a release with the prompt and the parser that training used."""
+
+import json
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from reprotune import UserError
+from reprotune.backends import open_backend
+from reprotune.backends.protocol import Request, Sampling
+from reprotune.formats.params import Params
+from reprotune.model.chat import Chat
+from reprotune.model.source import ADAPTER_CONFIG, LOCAL, Source, loading
+from reprotune.shipping.manifest import Release
+from reprotune.tasks import open_task
+from reprotune.tasks.protocol import Dropped
+
+Input = str | Mapping[str, Any]
+
+
+@dataclass(frozen=True)
+class Result:
+    """`value` is the task's reading of `reply`. `truncated` says that the reply hit the token limit."""
+
+    value: Any
+    reply: str
+    truncated: bool
+
+
+class Predictor:
+    def __init__(self, release: str, base: str | None = None, trust_remote_code: bool = False) -> None:
+        folder = _fetch(release)
+        manifest = Release.read(folder)
+        params = Params.model_validate(manifest.params)
+        source = _base_of(manifest, folder, base, trust_remote_code)
+        self._task = open_task(params.task)
+        self._chat = Chat.open(source, params.model, tokenizer_folder=folder)
+        self._sampling = Sampling(params.evaluate.max_new_tokens, self._chat.stop_tokens)
+        self._backend = open_backend(params, source, folder)
+
+    def predict(self, given: Input) -> Any:
+        """The task's answer for one text or record."""
+        return self.predict_many([given])[0].value
+
+    def predict_many(self, inputs: Sequence[Input], places: Sequence[str] = ()) -> list[Result]:
+        """Greedy results in one batch, in order. `places` name the inputs in error messages."""
+        if isinstance(inputs, str):
+            raise UserError("predict_many takes a list. For one text, call predict.")
+        names = places or [f"input {number}" for number in range(1, len(inputs) + 1)]
+        requests = [self._request(given, place) for given, place in zip(inputs, names, strict=True)]
+        results = []
+        for sample in self._backend.sample(requests, self._sampling):
+            reply = self._chat.text(sample.tokens)
+            results.append(Result(self._task.parse(reply), reply, sample.tokens[-1] not in self._sampling.stop_tokens))
+        return results
+
+    def _request(self, given: Input, place: str) -> Request:
+        try:
+            prompt = self._chat.prompt(self._task.prompt(given))
+        except (Dropped, UserError) as error:
+            raise UserError(f"{place}: {error}.") from None
+        if len(prompt) > (room := self._chat.max_tokens - self._sampling.max_new_tokens):
+            raise UserError(f"{place}: its prompt has {len(prompt)} tokens, and this release takes {room}. Shorten it.")
+        return Request(prompt)
+
+
+def _fetch(release: str) -> Path:
+    """What looks like a path is never looked up on the Hub, where a stranger could own that name."""
+    path = Path(release)
+    if path.exists() or len(path.parts) != 2 or path.parent.exists() or path.parts[0] == "models":
+        return path
+    from huggingface_hub import snapshot_download
+
+    with loading(f"the release {release}"):
+        return Path(snapshot_download(release, ignore_patterns="merged/*"))
+
+
+def _base_of(release: Release, folder: Path, base: str | None, trust_remote_code: bool) -> Source:
+    if release.base["name"] != LOCAL:
+        if base:
+            raise UserError(f"This release was trained on {release.base['name']} from the Hub. Give no base folder.")
+        return Source(release.base["name"], release.base["revision"], trust_remote_code)
+    location = base or json.loads((folder / ADAPTER_CONFIG).read_text("utf-8"))["base_model_name_or_path"]
+    source = Source(location, None, trust_remote_code)
+    if not Path(location).is_dir() or source.identity() != release.base:
+        raise UserError(
+            f"{location} is not the local model that this release was trained on. Give its folder as `base`."
+        )
+    return source

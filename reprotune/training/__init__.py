@@ -1,0 +1,1 @@
+"""The SFT and GRPO loops, written once on the back-end protocol."""

@@ -1,0 +1,54 @@
+"""Read GRPO's curves for the usual reasons why it did not help, and name the param to change."""
+
+from collections.abc import Sequence
+from statistics import fmean
+
+from reprotune.formats.params import GrpoParams
+from reprotune.formats.storage import Row
+
+
+def reward_trend(steps: Sequence[Row]) -> float | None:
+    """Mean training reward of the last quarter of the steps, minus that of the first.
+
+    The prompts differ, so it is a hint.
+    """
+    first, last = _quarters(steps, "reward")
+    return last - first if len(steps) >= 4 else None
+
+
+def likely_causes(steps: Sequence[Row], options: GrpoParams) -> list[str]:
+    causes: list[str] = []
+    if not steps:
+        return causes
+    useful, truncated, ungraded = (_mean(steps, name) for name in ("useful_groups", "truncated", "ungraded"))
+    (first_entropy, last_entropy), (_, last_kl) = _quarters(steps, "entropy"), _quarters(steps, "kl")
+    if useful < 0.1:
+        if ungraded > 0.5:
+            why = "the reward returned None for most replies. Mend the reward"
+        elif _mean(steps, "distinct_replies") < 1.5:
+            why = "the model gives one reply to each prompt. Raise grpo.temperature, or lower sft.steps"
+        else:
+            why = "the replies differ and their rewards do not. Raise sft.steps or grpo.group_size"
+        causes.append(f"No signal: {useful:.0%} of groups had unequal rewards, because {why}.")
+    if truncated > 0.25:
+        causes.append(f"Truncated: {truncated:.0%} of episodes were cut short. Raise grpo.max_new_tokens.")
+    if len(steps) >= 4 and last_entropy < 0.2 * first_entropy and _quarters(steps, "useful_groups")[1] < 0.2:
+        causes.append(
+            f"Collapsed: entropy fell from {first_entropy:.3g} to {last_entropy:.3g}. Lower grpo.lr, "
+            "or raise grpo.kl_weight."
+        )
+    if last_kl > options.kl_warning:
+        causes.append(
+            f"Drifted: KL to the saved state reached {last_kl:.3g}, above grpo.kl_warning. Lower grpo.lr, "
+            "or raise grpo.kl_weight."
+        )
+    return causes
+
+
+def _quarters(steps: Sequence[Row], name: str) -> tuple[float, float]:
+    quarter = max(1, len(steps) // 4)
+    return _mean(steps[:quarter], name), _mean(steps[-quarter:], name)
+
+
+def _mean(steps: Sequence[Row], name: str) -> float:
+    return fmean([row[name] for row in steps if name in row] or [0.0])

@@ -1,0 +1,193 @@
+"""GRPO from a saved state.
+
+It departs from the paper in three ways. The loss is a mean over all of a batch's reply tokens, so long replies weigh no
+less per token. Probability ratios are taken against the sampler's own log-probs, which corrects for its rounding. The
+KL penalty is part of the advantages.
+"""
+
+import math
+import shutil
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from pathlib import Path
+from statistics import fmean, pstdev
+
+from reprotune.backends import open_backend
+from reprotune.backends.protocol import Adam, Datum, Loss, Sampling
+from reprotune.formats.examples import Example, read_split
+from reprotune.formats.params import GrpoParams
+from reprotune.formats.storage import Row, seed_of, write_versioned
+from reprotune.intervals import paired_interval, verdict
+from reprotune.model.setup import Setup
+from reprotune.rollouts import Player, Rollout, playable
+from reprotune.running.job import Job
+from reprotune.running.progress import Monitor
+from reprotune.tasks import open_task
+from reprotune.training import schedule
+from reprotune.training.advantages import group_advantages, is_flat, with_kl_penalty
+from reprotune.training.diagnosis import likely_causes, reward_trend
+from reprotune.training.loop import History, Loop, Validation
+
+Group = list[Rollout]
+_GROUPS_PER_KL_PROBE = 4  # without a penalty, KL is only watched, and a quarter of the groups is enough for that
+
+
+@dataclass
+class Grpo:
+    player: Player
+    options: GrpoParams
+    seed: int
+    train: Sequence[Example]
+    validation: Sequence[Example]
+    monitor: Monitor
+    skip_flat: bool = True
+    name: str = "grpo"
+    headline: str = "reward"
+    _warned: bool = False
+
+    def update(self, step: int, adam: Adam) -> Row:
+        backend, options = self.player.backend, self.options
+        groups, played = self._collect(step)
+        data, kl = self.training_data(groups)
+        loss = Loss(options.loss, options.temperature, (1 - options.clip_low, 1 + options.clip_high))
+        figures = {**_rollout_figures(played[: options.prompts_per_step]), "kl": kl, "grad_norm": 0.0}
+        for update in range(options.updates_per_batch if data else 0):
+            logprobs, norm = backend.forward_backward(data, loss), backend.step(adam)
+            if update == 0 or not math.isfinite(norm):
+                figures |= {"grad_norm": norm, "sampler_gap": fmean(map(abs, _log_ratios(data, logprobs)))}
+        if kl > options.kl_warning and not self._warned:
+            self._warned = True
+            self.monitor.say(
+                f"KL to the saved state is {kl:.3g}, above grpo.kl_warning. Lower grpo.lr, or raise grpo.kl_weight."
+            )
+        for rollout in groups[0][:2]:
+            self.monitor.show(rollout.transcript.reply, rollout.grade.reward)
+        turns = [turn for group in played for rollout in group for turn in rollout.turns]
+        return figures | {
+            "prompt_tokens": sum(len(turn.prompt) for turn in turns),
+            "sampled_tokens": sum(len(turn.reply) for turn in turns),
+            "trained_tokens": options.updates_per_batch * sum(len(datum.reply) for datum in data),
+        }
+
+    def _collect(self, step: int) -> tuple[list[Group], list[Group]]:
+        """The groups to train on, and all that were played. Refills draw from orders of their own."""
+        options, size = self.options, self.options.prompts_per_step
+        sampling = Sampling(options.max_new_tokens, self.player.chat.stop_tokens, options.temperature, options.top_p)
+        played: list[Group] = []
+        useful: list[Group] = []
+        for refill in range(1 + options.refill_rounds):
+            rows = schedule.batch(seed_of(self.seed, "grpo", refill), step, len(self.train), size)[: size - len(useful)]
+            examples = [self.train[row] for row in rows]
+            groups = self.player.play(examples, options.group_size, sampling, seed_of(self.seed, step, refill))
+            played += groups
+            flat = [group for group in groups if is_flat(_rewards(group))]
+            useful += [group for group in groups if not is_flat(_rewards(group))]
+            if not flat:
+                break
+        return (useful + flat if options.refill_rounds else played), played
+
+    def training_data(self, groups: list[Group]) -> tuple[list[Datum], float]:
+        """Weighted turns, and the mean KL per token to the reference.
+
+        Flat groups count towards the mean over tokens even when skipped, so skipping them changes no gradient. Under a
+        KL penalty they still pull towards the reference, and are kept.
+        """
+        options = self.options
+        graded = [[rollout for rollout in group if rollout.grade.reward is not None] for group in groups]
+        turns = [
+            (turn, advantage)
+            for group in graded
+            for rollout, advantage in zip(
+                group, group_advantages(_rewards(group), options.scale_advantages), strict=True
+            )
+            for turn in rollout.turns
+        ]
+        watched = graded if options.kl_weight else graded[::_GROUPS_PER_KL_PROBE]
+        compared = [turn for group in watched for rollout in group for turn in rollout.turns]
+        reference = self.player.backend.logprobs(compared, options.temperature, reference=True)
+        kl = fmean([math.expm1(min(ratio, 20)) - ratio for ratio in _log_ratios(compared, reference)] or [0.0])
+        tokens, data = sum(len(turn.reply) for turn, _ in turns), []
+        for index, (turn, advantage) in enumerate(turns):
+            weights = [advantage] * len(turn.reply)
+            if options.kl_weight:
+                weights = with_kl_penalty(advantage, turn.sampled_logprobs, reference[index], options.kl_weight)
+            if any(weights) or not self.skip_flat:
+                data.append(replace(turn, weights=[weight / tokens for weight in weights]))
+        return data, kl
+
+    def validate(self) -> Validation:
+        greedy = Sampling(self.options.max_new_tokens, self.player.chat.stop_tokens)
+        groups = self.player.play(self.validation, 1, greedy, self.seed)
+        scores = {rollout.transcript.example.id: rollout.grade.score for [rollout] in groups}
+        return Validation(fmean(scores.values()), {"validation_score": fmean(scores.values())}, scores)
+
+    def annotate(self, adapter: Path) -> None:
+        pass
+
+    def standing(self, history: History) -> str:
+        lines = ["Verdict so far: inconclusive, since no trained step has been validated."]
+        if history.best_step:
+            gain = paired_interval(history.first_scores, history.best_scores)
+            lines = [
+                f"Verdict so far: {verdict(gain)}. Step {history.best_step} changed the validation score by {gain:+}."
+            ]
+        if (trend := reward_trend(history.steps)) is not None:
+            lines.append(f"Training reward moved by {trend:+.3f} from the first quarter to the last.")
+        return " ".join(lines + likely_causes(history.steps, self.options))
+
+
+def _rewards(group: Group) -> list[float]:
+    return [rollout.grade.reward for rollout in group if rollout.grade.reward is not None]
+
+
+def _log_ratios(turns: Sequence[Datum], logprobs: list[list[float]]) -> list[float]:
+    """For each token, its log-prob in `logprobs` minus the sampler's."""
+    pairs = zip(turns, logprobs, strict=True)
+    return [new - old for turn, row in pairs for new, old in zip(row, turn.sampled_logprobs, strict=True)]
+
+
+def _rollout_figures(groups: list[Group]) -> Row:
+    """Entropy is estimated as the mean surprise of the sampled tokens, which every back end can give."""
+    rollouts = [rollout for group in groups for rollout in group]
+    rewards = _rewards(rollouts)
+    parts = sorted({name for rollout in rollouts for name in rollout.grade.parts})
+    return {
+        **({"reward": fmean(rewards), "reward_std": pstdev(rewards)} if rewards else {}),
+        **{f"reward_{name}": fmean(r.grade.parts[name] for r in rollouts if name in r.grade.parts) for name in parts},
+        "useful_groups": fmean(not is_flat(_rewards(group)) for group in groups),
+        "distinct_replies": fmean(len({str(rollout.transcript.messages) for rollout in group}) for group in groups),
+        "ungraded": 1 - len(rewards) / len(rollouts),
+        "entropy": -fmean(
+            logprob for rollout in rollouts for turn in rollout.turns for logprob in turn.sampled_logprobs
+        ),
+        "completion_tokens": fmean(rollout.tokens for rollout in rollouts),
+        "truncated": fmean(rollout.transcript.truncated for rollout in rollouts),
+    }
+
+
+def train_grpo(setup: Setup, prepared: Path, state: Path, output: Path, job: Job) -> tuple[History, Row]:
+    """Write the best step's adapter to `output`, and return the curves and the headline figures."""
+    params, options = setup.params, setup.params.grpo
+    setup.verify(state)
+    history, figures = History(), {}
+    if options.steps == 0:
+        shutil.copytree(state, output, dirs_exist_ok=True, copy_function=shutil.copyfile)
+    else:
+        task, limits = open_task(params.task), (options.max_new_tokens, params.model.max_too_long)
+        train = playable(setup.chat, task, read_split(prepared, "train"), *limits, "training rows")
+        held_out = read_split(prepared, "validation")[: options.validation_rows]
+        validation = playable(setup.chat, task, held_out, *limits, "validation rows")
+        backend = open_backend(params, setup.source, state, train=True)
+        backend.freeze_reference()
+        method = Grpo(Player(backend, setup.chat, task), options, params.seed, train, validation, job.monitor)
+        loop = Loop(method, backend, setup, options, job)
+        history = loop.run(schedule.total_steps(options, len(train), options.prompts_per_step))
+        loop.export_best(output)
+        figures["useful_groups"] = fmean(row["useful_groups"] for row in history.steps)
+    causes = likely_causes(history.steps, options)
+    for cause in causes:
+        job.monitor.say(cause)
+    write_versioned(
+        output / "training.json", {"steps": history.step, "trend": reward_trend(history.steps), "causes": causes}
+    )
+    return history, {"best_step": history.best_step, **figures}

@@ -1,0 +1,180 @@
+"""The loop that SFT and GRPO share: step, validate, keep the best, checkpoint, and stop when told to."""
+
+import math
+import shlex
+import shutil
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Protocol
+
+from reprotune import UserError
+from reprotune.backends.protocol import Adam, Backend
+from reprotune.formats.params import TrainingParams
+from reprotune.formats.storage import Row, read_versioned, write_versioned
+from reprotune.model.setup import Setup
+from reprotune.running.job import Job
+from reprotune.running.progress import Stopped
+from reprotune.training import schedule
+
+
+@dataclass(frozen=True)
+class Validation:
+    """Higher `merit` is better. `scores` are by example id, where the method has them."""
+
+    merit: float
+    figures: Row
+    scores: dict[str, float] = field(default_factory=dict)
+
+
+@dataclass
+class History:
+    """All of a run's state but its weights. Step 0 is validated for comparison, and is never the best step."""
+
+    steps: list[Row] = field(default_factory=list)
+    validations: list[Row] = field(default_factory=list)
+    best_step: int = 0
+    best_merit: float | None = None
+    first_scores: dict[str, float] = field(default_factory=dict)
+    best_scores: dict[str, float] = field(default_factory=dict)
+
+    @property
+    def step(self) -> int:
+        return len(self.steps)
+
+    @property
+    def validated(self) -> bool:
+        return bool(self.validations) and self.validations[-1]["step"] == self.step
+
+    @property
+    def stale(self) -> int:
+        return sum(row["step"] > self.best_step for row in self.validations)
+
+    def validation_at(self, step: int) -> Row:
+        return next(row for row in self.validations if row["step"] == step)
+
+
+class Method(Protocol):
+    """SFT or GRPO."""
+
+    @property
+    def name(self) -> str: ...
+
+    @property
+    def headline(self) -> str:
+        """The figure that the progress bar shows."""
+
+    def update(self, step: int, adam: Adam) -> Row:
+        """Take step number `step` (from 0), and return its figures."""
+
+    def validate(self) -> Validation: ...
+
+    def annotate(self, adapter: Path) -> None:
+        """Add the method's own files to an adapter that has just been exported."""
+
+    def standing(self, history: History) -> str:
+        """What the run has shown so far, for someone who stops it."""
+
+
+class Loop:
+    def __init__(self, method: Method, backend: Backend, setup: Setup, options: TrainingParams, job: Job) -> None:
+        self.method, self.backend, self.setup, self.options, self.job = method, backend, setup, options, job
+        self.history = History()
+        self._best = job.checkpoints.folder / "best"
+        self._checkpoint: Path | None = None
+
+    def run(self, steps: int) -> History:
+        self._resume(steps)
+        history, monitor = self.history, self.job.monitor
+        monitor.begin(history.step, steps)
+        try:
+            while work := self._next(steps):
+                self._validate() if work == "validate" else self._update(steps)
+                if self.job.checkpoints.due() or monitor.signal or not self._next(steps):
+                    self._checkpoint = self.job.checkpoints.save(self._write)
+                if monitor.signal:
+                    standing = self.method.standing(history)
+                    raise Stopped(
+                        f"Stopped at step {history.step} of {steps}. {standing}{self._kept()}", monitor.signal
+                    )
+            # A last, unscheduled validation stays out of the checkpoint: a longer run would not have had it.
+            if not history.validated:
+                self._validate()
+        except FloatingPointError as error:
+            name = self.method.name
+            raise UserError(
+                f"{name} stopped at step {history.step + 1}, because {error}. "
+                f"Lower {name}.lr, or set {name}.clip_norm.{self._kept()}"
+            ) from None
+        if history.step < steps:
+            monitor.say(f"stopped early at step {history.step}: validation was best at step {history.best_step}")
+        return history
+
+    def export_best(self, folder: Path) -> None:
+        if self.history.best_step:
+            shutil.copytree(self._best, folder, dirs_exist_ok=True)
+            shutil.rmtree(self._best)
+        else:
+            self.export_last(folder)
+
+    def export_last(self, folder: Path) -> None:
+        self.backend.export(folder)
+        self.method.annotate(folder)
+        self.setup.stamp(folder, self.method.name, self.history.step)
+
+    def _next(self, steps: int) -> str | None:
+        history, options = self.history, self.options
+        if history.step % options.validate_every == 0 and not history.validated:
+            return "validate"
+        return None if history.step == steps or history.stale >= (options.patience or math.inf) else "update"
+
+    def _update(self, steps: int) -> None:
+        adam = schedule.adam(self.options, self.history.step, steps)
+        figures = {"step": self.history.step + 1, **self.method.update(self.history.step, adam), "lr": adam.lr}
+        _require_finite(figures)
+        self.history.steps.append(figures)
+        self.job.monitor.advance(self.history.step, figures, self.method.headline)
+
+    def _validate(self) -> None:
+        history, result = self.history, self.method.validate()
+        _require_finite(result.figures)
+        history.validations.append({"step": history.step, **result.figures})
+        self.job.monitor.record(history.step, result.figures)
+        self.job.monitor.say(f"step {history.step}: " + ", ".join(f"{k} {v:.4g}" for k, v in result.figures.items()))
+        if history.step == 0:
+            history.first_scores = result.scores
+        elif history.best_merit is None or result.merit > history.best_merit:
+            history.best_step, history.best_merit, history.best_scores = history.step, result.merit, result.scores
+            self.export_last(self._best)
+
+    def _write(self, folder: Path) -> None:
+        self.backend.save(folder / "last")
+        self.setup.stamp(folder / "last", self.method.name, self.history.step)
+        if self.history.best_step:
+            shutil.copytree(self._best, folder / "best")
+        write_versioned(folder / "history.json", vars(self.history))
+
+    def _resume(self, steps: int) -> None:
+        shutil.rmtree(self._best, ignore_errors=True)
+        if not (checkpoint := self.job.checkpoints.latest()):
+            return
+        history = History(**read_versioned(checkpoint / "history.json"))
+        if history.step > steps:  # of a longer run under the same key
+            self.job.checkpoints.clear()
+            return
+        self.setup.verify(checkpoint / "last")
+        self.backend.load(checkpoint / "last")
+        if history.best_step:
+            shutil.copytree(checkpoint / "best", self._best)
+        self.history, self._checkpoint = history, checkpoint
+
+    def _kept(self) -> str:
+        if not self._checkpoint:
+            return ""
+        adapter = self._checkpoint / ("best" if (self._checkpoint / "best").exists() else "last")
+        return f"\nTo use the weights it has kept: {shlex.join(['reprotune', 'export', str(adapter), 'models/export'])}"
+
+
+def _require_finite(figures: Row) -> None:
+    for name, value in figures.items():
+        if not math.isfinite(value):
+            raise FloatingPointError(f"its {name} is {value}")

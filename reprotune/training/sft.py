@@ -1,0 +1,102 @@
+"""Supervised fine-tuning on assistant tokens. It knows messages, and nothing of tasks."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from pathlib import Path
+
+from reprotune import UserError
+from reprotune.backends import open_backend
+from reprotune.backends.protocol import Adam, Backend, Datum, Loss
+from reprotune.formats.examples import Example, read_split
+from reprotune.formats.params import SftParams
+from reprotune.formats.storage import Row, seed_of, write_versioned
+from reprotune.model.chat import Turn
+from reprotune.model.setup import Setup
+from reprotune.running.job import Job
+from reprotune.training import schedule
+from reprotune.training.loop import History, Loop, Validation
+
+Demonstration = list[Turn]
+_GREETING = [{"role": "user", "content": "Hello."}, {"role": "assistant", "content": "Hello. How can I help?"}]
+
+
+@dataclass(frozen=True)
+class Sft:
+    backend: Backend
+    options: SftParams
+    seed: int
+    train: Sequence[Demonstration]
+    validation: Sequence[Demonstration]
+    probe: Turn | None = None
+    name: str = "sft"
+    headline: str = "loss"
+
+    def update(self, step: int, adam: Adam) -> Row:
+        rows = schedule.batch(seed_of(self.seed, "sft"), step, len(self.train), self.options.batch_size)
+        turns = [turn for row in rows for turn in self.train[row]]
+        tokens = sum(len(turn.reply) for turn in turns)
+        data = [Datum(turn.prompt, turn.reply, [1 / tokens] * len(turn.reply)) for turn in turns]
+        logprobs = self.backend.forward_backward(data, Loss(seed=seed_of(self.seed, "dropout", step)))
+        return {
+            "loss": _mean_loss(logprobs),
+            "grad_norm": self.backend.step(adam),
+            "prompt_tokens": sum(len(turn.prompt) for turn in turns),
+            "trained_tokens": tokens,
+        }
+
+    def validate(self) -> Validation:
+        loss = _mean_loss(
+            self.backend.logprobs([Datum(turn.prompt, turn.reply) for row in self.validation for turn in row])
+        )
+        return Validation(-loss, {"validation_loss": loss})
+
+    def annotate(self, adapter: Path) -> None:
+        """Record scores by the weights in memory, which `save_state` must get again from the files."""
+        if self.probe:
+            [logprobs] = self.backend.logprobs([Datum(self.probe.prompt, self.probe.reply)])
+            write_versioned(adapter / "probe.json", {**vars(self.probe), "logprobs": logprobs})
+
+    def standing(self, history: History) -> str:
+        if not history.best_step:
+            return "No trained step has been validated yet."
+        first, best = (history.validation_at(step)["validation_loss"] for step in (0, history.best_step))
+        return f"Validation loss went from {first:.4g} to {best:.4g}, at step {history.best_step}."
+
+
+def _mean_loss(logprobs: list[list[float]]) -> float:
+    return -sum(map(sum, logprobs)) / sum(map(len, logprobs))
+
+
+def demonstrations(setup: Setup, examples: Sequence[Example], what: str) -> list[Demonstration]:
+    rows = [turns for example in examples if (turns := setup.chat.turns(example.messages))]
+    if not rows:
+        raise UserError(f"None of the {what} has an assistant turn to learn from. Add answers, or set sft.steps to 0.")
+    allowed = setup.params.model.max_too_long
+    return setup.chat.fitting(rows, lambda row: max(len(turn.prompt) + len(turn.reply) for turn in row), allowed, what)
+
+
+def train_sft(setup: Setup, prepared: Path, output: Path, job: Job) -> tuple[History, Row]:
+    """Write the `best` and the `last` adapter under `output`, and return the curves and the headline figures."""
+    params, options = setup.params, setup.params.sft
+    train: list[Demonstration] = []
+    validation: list[Demonstration] = []
+    examples = read_split(prepared, "train")
+    if options.steps != 0:
+        train = demonstrations(setup, examples, "training rows")
+        validation = demonstrations(
+            setup, read_split(prepared, "validation")[: options.validation_rows], "validation rows"
+        )
+    if setup.source.adapter:
+        job.monitor.say(f"going on from the adapter in {setup.source.adapter}, whose own settings replace lora.*")
+    backend = open_backend(params, setup.source, setup.source.adapter, train=True)
+    probe = validation[0][-1] if validation else setup.chat.turns(_GREETING)[0]
+    loop = Loop(Sft(backend, options, params.seed, train, validation, probe), backend, setup, options, job)
+    history = loop.run(schedule.total_steps(options, len(train), options.batch_size)) if train else loop.history
+    loop.export_last(output / "last")
+    loop.export_best(output / "best")
+    figures: Row = {"best_step": history.best_step}
+    if train:
+        figures["validation_loss"] = history.validation_at(history.best_step)["validation_loss"]
+    if left_out := len(examples) - len(train) if train else 0:
+        figures["rows_left_out"] = left_out
+    return history, figures

@@ -1,0 +1,17 @@
+from reprotune.evaluation import evaluate
+from reprotune.formats.params import Params
+from reprotune.formats.predictions import write_evaluations
+from reprotune.formats.storage import write_json
+from reprotune.model.setup import Setup
+from stages import project
+from stages.jobs import job
+
+
+def run(params: Params, model: str) -> None:
+    with job(params, "evaluate", model) as running:
+        splits = evaluate(Setup.open(params), project.PREPARED, project.ADAPTERS[model], running)
+    write_evaluations(project.predictions(model), splits)
+    write_json(
+        project.METRICS / "evaluate" / f"{model}.json", {split: found.figures() for split, found in splits.items()}
+    )
+    print(f"{model}: " + ", ".join(f"{found.score:.3f} on {split}" for split, found in splits.items()))

@@ -1,0 +1,13 @@
+from reprotune.formats.params import Params
+from reprotune.formats.storage import read_versioned
+from reprotune.model.setup import Setup
+from reprotune.report.findings import Findings
+from reprotune.shipping.release import assemble
+from stages import project
+
+
+def run(params: Params) -> None:
+    findings = Findings.restored(read_versioned(project.FINDINGS))
+    adapter = project.GRPO if findings.chosen == "grpo" else project.STATE
+    assemble(Setup.open(params), adapter, project.fresh(project.RELEASE), (findings, project.PREPARED))
+    print(f"The release is in {project.RELEASE}. Try it with `reprotune predict TEXT`.")

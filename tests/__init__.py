@@ -1,0 +1,18 @@
+import os
+import tempfile
+
+# Nothing in a test may reach a real service: the Hub points at a closed loopback port until a test starts one.
+os.environ.update(
+    HF_ENDPOINT="http://127.0.0.1:9",
+    HF_HUB_DISABLE_TELEMETRY="1",
+    HF_HUB_DISABLE_XET="1",
+    HF_HUB_DISABLE_PROGRESS_BARS="1",
+    WANDB_MODE="offline",
+    WANDB_BASE_URL="http://127.0.0.1:9",
+    WANDB_ERROR_REPORTING="false",
+    DVC_NO_ANALYTICS="1",
+    OMP_NUM_THREADS="1",
+    HF_HOME=tempfile.mkdtemp(prefix="reprotune-tests-"),
+)
+for name in ("HF_TOKEN", "HF_TOKEN_PATH", "HUGGING_FACE_HUB_TOKEN", "WANDB_API_KEY"):
+    os.environ.pop(name, None)

@@ -1,0 +1,106 @@
+"""A copy of this repository's pipeline around a tiny model, driven through real git and DVC."""
+
+import json
+import os
+import re
+import shutil
+import subprocess
+import sys
+from pathlib import Path
+
+from ruamel.yaml import YAML
+
+from tests import tiny
+from tests.runs import SMALL, merged
+
+_COPIED = [
+    "reprotune",
+    "stages",
+    "models/start",
+    "dvc.yaml",
+    "params.yaml",
+    ".gitignore",
+    ".dvcignore",
+    ".dvc/config",
+    ".dvc/.gitignore",
+]
+_GIT = {
+    f"GIT_{who}_{what}": value
+    for who in ("AUTHOR", "COMMITTER")
+    for what, value in (("NAME", "tests"), ("EMAIL", "tests@example.invalid"))
+}
+PROGRAMS = {
+    "dvc": [sys.executable, "-m", "dvc"],
+    "reprotune": [sys.executable, "-c", "from reprotune.cli import main; main()"],
+}
+LEARNS = {
+    "sft": {"steps": 60, "batch_size": 8, "validate_every": 30},
+    "data": {"path": "data/rows.jsonl"},
+    "model": {"path": "models/tiny"},
+}
+
+
+class Project:
+    def __init__(self, folder):
+        self.folder = folder
+
+    @classmethod
+    def create(cls, folder, **changes):
+        """Data and model are added as the README says."""
+        project = cls(folder)
+        for name in _COPIED:
+            (folder / name).parent.mkdir(parents=True, exist_ok=True)
+            (shutil.copytree if (tiny.ROOT / name).is_dir() else shutil.copy)(tiny.ROOT / name, folder / name)
+        tiny.write_jsonl(folder / "data/rows.jsonl", tiny.records(160))
+        tiny.save_model(folder / "models/tiny")
+        project.set(**merged(merged(SMALL, LEARNS), changes))
+        project.run("git init -q -b main")
+        project.run("dvc add -q data/rows.jsonl models/tiny")
+        project.commit()
+        return project
+
+    def copy(self, folder):
+        return Project(shutil.copytree(self.folder, folder))
+
+    def set(self, **changes):
+        path, yaml = self.folder / "params.yaml", YAML(typ="safe")
+        yaml.dump(merged(yaml.load(path), changes), path)
+
+    def commit(self):
+        self.run("git add -A")
+        self.run("git commit -q --allow-empty -m Run")
+
+    def start(self, command, **options):
+        program, *arguments = command.split() if isinstance(command, str) else command
+        path = f"{Path(sys.executable).parent}{os.pathsep}{os.environ['PATH']}"
+        environment = os.environ | _GIT | {"PATH": path, "DVC_SITE_CACHE_DIR": str(self.folder.parent / "dvc-site")}
+        streams = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "stderr": subprocess.STDOUT} | options
+        line = [*PROGRAMS.get(program, [program]), *arguments]
+        return subprocess.Popen(line, cwd=self.folder, env=environment, text=True, start_new_session=True, **streams)
+
+    def run(self, command, fails=False, typed="", **options):
+        process = self.start(command, **options)
+        output = process.communicate(typed, timeout=600)[0]
+        assert bool(process.returncode) == fails, output
+        assert "Traceback" not in output, output
+        return output
+
+    def read(self, name):
+        return json.loads((self.folder / name).read_text())
+
+    def stale(self):
+        return set(json.loads(self.run("dvc status --json")))
+
+    def results(self):
+        paths = [
+            path for name in ("models", "metrics", "data") for path in (self.folder / name).rglob("*") if path.is_file()
+        ]
+        return {
+            path.relative_to(self.folder).as_posix(): path.read_bytes()
+            for path in paths
+            if not path.name.startswith(".")
+        }
+
+
+def stages_run(output):
+    return re.findall(r"^Running stage '(.+)':", output, re.MULTILINE)

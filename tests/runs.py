@@ -1,0 +1,117 @@
+"""The library's stages, called in this process on a tiny model."""
+
+import io
+import shutil
+
+import torch
+
+from reprotune.backends import open_backend
+from reprotune.data.prepare import prepare
+from reprotune.evaluation import evaluate
+from reprotune.formats.examples import read_split
+from reprotune.formats.params import Params
+from reprotune.model.setup import Setup
+from reprotune.rollouts import Player
+from reprotune.running.job import open_job
+from reprotune.running.progress import Monitor
+from reprotune.tasks import open_task
+from reprotune.training.grpo import Grpo, train_grpo
+from reprotune.training.sft import train_sft
+from reprotune.training.state import save_state
+from tests import tiny
+
+SMALL = {
+    "model": {"dtype": "float32"},
+    "lora": {"rank": 8, "alpha": 16},
+    "sft": {"steps": 6, "batch_size": 4, "lr": 1e-2, "validate_every": 3, "validation_rows": 4},
+    "grpo": {"steps": 4, "prompts_per_step": 3, "group_size": 4, "max_new_tokens": 10, "lr": 1e-3, "validate_every": 2}
+    | {"validation_rows": 4},
+    "evaluate": {"max_new_tokens": 10},
+    "runtime": {"device": "cpu"},
+}
+
+
+def merged(base, changes):
+    return base | {
+        key: base.get(key, {}) | value if isinstance(value, dict) else value for key, value in changes.items()
+    }
+
+
+def params_for(model_folder, **changes):
+    return Params.model_validate(merged(merged(SMALL, {"model": {"path": str(model_folder)}}), changes))
+
+
+def backend_for(model_folder, adapter=None, **changes):
+    """A trainable back end. A new adapter gets non-zero weights, so that every gradient is non-zero too."""
+    params = params_for(model_folder, **changes)
+    backend = open_backend(params, Setup.open(params).source, adapter, train=True)
+    random = torch.Generator().manual_seed(1)
+    for name, weight in backend.model.named_parameters():
+        if "lora_B" in name and not adapter:
+            weight.data.copy_(0.05 * torch.randn(weight.shape, generator=random))
+    return backend
+
+
+def take_gradient(model):
+    weights = [weight for weight in model.parameters() if weight.requires_grad]
+    gradient = torch.cat([(torch.zeros_like(w) if w.grad is None else w.grad).flatten() for w in weights])
+    model.zero_grad()
+    return gradient
+
+
+def distance(found, expected):
+    assert expected.norm() > 0
+    return float((found - expected).norm() / expected.norm())
+
+
+def adapter_bytes(folder):
+    return (folder / "adapter_model.safetensors").read_bytes()
+
+
+class Run:
+    def __init__(self, folder, model, rows=120):
+        self.folder, self.model = folder, model
+        self.data = tiny.write_jsonl(folder / "rows.jsonl", tiny.records(rows))
+        self.prepared, self.state = folder / "prepared", folder / "state"
+        params = self.params()
+        prepare(open_task(params.task), params.data, ["validation"]).write(self.prepared)
+
+    def params(self, **changes):
+        return params_for(self.model, **merged({"data": {"path": str(self.data)}}, changes))
+
+    def setup(self, **changes):
+        return Setup.open(self.params(**changes))
+
+    def job(self, setup, name, key):
+        """Without a `key`, a job starts afresh."""
+        if not key:
+            shutil.rmtree(self.folder / "checkpoints" / name, ignore_errors=True)
+        return open_job(
+            setup.params, name, key or "any", self.folder / "checkpoints", self.folder / "logs" / f"{name}.log"
+        )
+
+    def sft(self, key=None, **changes):
+        setup = self.setup(**changes)
+        with self.job(setup, "sft", key) as job:
+            return train_sft(setup, self.prepared, self.folder / "sft", job)[0]
+
+    def save_state(self, **changes):
+        return save_state(self.setup(**changes), self.folder / "sft", self.state)
+
+    def grpo(self, state, key=None, **changes):
+        setup = self.setup(**changes)
+        with self.job(setup, "grpo", key) as job:
+            return train_grpo(setup, self.prepared, state, self.folder / "grpo", job)[0]
+
+    def evaluate(self, adapter, key=None, **changes):
+        setup = self.setup(**changes)
+        with self.job(setup, "evaluate", key) as job:
+            return evaluate(setup, self.prepared, adapter, job)
+
+    def method(self, adapter=None, task=None, **changes):
+        """A GRPO method outside its loop, to look at single steps."""
+        setup, backend = self.setup(**changes), backend_for(self.model, adapter, **changes)
+        backend.freeze_reference()
+        player = Player(backend, setup.chat, task or open_task(setup.params.task))
+        rows = read_split(self.prepared, "train")
+        return Grpo(player, setup.params.grpo, 0, rows, rows[:4], Monitor("grpo", io.StringIO(), None, []))

@@ -1,0 +1,90 @@
+import json
+
+import pytest
+
+from reprotune import UserError
+from reprotune.data.prepare import prepare
+from reprotune.formats.params import DataParams
+from reprotune.tasks.memory_routing import MemoryRouting
+from tests import tiny
+
+ROWS = tiny.records(150)
+CORPUS = tiny.ROOT.parent / "shared/data/memory-routing"
+
+
+def prepared(path, **options):
+    return prepare(MemoryRouting(), DataParams(path=str(path), **options), ["validation"])
+
+
+def test_adding_or_reordering_rows_moves_no_old_row(tmp_path):
+    few = prepared(tiny.write_jsonl(tmp_path / "few.jsonl", ROWS[:100]))
+    many = prepared(tiny.write_jsonl(tmp_path / "many.jsonl", ROWS[::-1]))
+    assert all(few.splits[split] and few.splits[split].keys() < many.splits[split].keys() for split in few.splits)
+
+
+def test_every_dropped_row_is_counted_by_cause(tmp_path):
+    shouted = ROWS[1] | {
+        "conversation": [turn | {"content": turn["content"].upper()} for turn in ROWS[1]["conversation"]]
+    }
+    extra = [
+        shouted,
+        ROWS[2] | {"labels": ["none", "user.role_context"]},
+        {"conversation": [], "labels": []},
+        ROWS[149],
+    ]
+    tiny.write_jsonl(tmp_path / "train.jsonl", ROWS[:100] + extra)
+    tiny.write_jsonl(tmp_path / "Test.jsonl", ROWS[140:])
+    counts = prepared(tmp_path, max_rows=50).counts()
+    assert counts.pop("dropped") == {
+        "also in test": 1,
+        "duplicate": 1,
+        "duplicate with another answer": 1,
+        "no conversation": 1,
+        "over data.max_rows": 50 - counts["validation"],
+    }
+    assert (counts["train"], counts["test"]) == (50, 10)
+
+
+@pytest.mark.parametrize(
+    "text",
+    [
+        "\ufeff" + "\r\n\r\n".join(map(json.dumps, ROWS)),
+        json.dumps(ROWS, indent=2),
+        "\n".join(json.dumps({key.upper(): value for key, value in row.items()}, ensure_ascii=False) for row in ROWS),
+    ],
+    ids=["windows", "array", "upper-case"],
+)
+def test_other_ways_to_save_a_file_give_the_same_rows(tmp_path, text):
+    (tmp_path / "other.json").write_bytes(text.encode())
+    assert prepared(tmp_path / "other.json") == prepared(tiny.write_jsonl(tmp_path / "clean.jsonl", ROWS))
+
+
+@pytest.mark.parametrize(
+    ("line", "message"),
+    [
+        (b'{"conversation": ', r"rows\.jsonl, line 2: not valid JSON"),
+        (b"7", "line 2: this is not a JSON object"),
+        (b'{"conversation": ["x"]}', "line 2: it has no labels"),
+        (b'{"messages": ["x"], "labels": []}', "line 2: it has no `conversation`"),
+        (b'{"conversation": [{"text": "x"}], "labels": []}', "line 2: each turn"),
+        (b'{"conversation": ["\\ud83d"], "labels": []}', "line 2: it holds half"),
+        (b'"' + b"x" * 2**20 + b'"', "line 2: a row may have"),
+        (b'{"conversation": ["caf\xe9"], "labels": []}', "not UTF-8"),
+    ],
+    ids=lambda value: value if isinstance(value, str) else "",
+)
+def test_a_bad_row_is_named_with_its_cause(tmp_path, line, message):
+    (tmp_path / "rows.jsonl").write_bytes(json.dumps(ROWS[0]).encode() + b"\n" + line)
+    with pytest.raises(UserError, match=message):
+        prepared(tmp_path / "rows.jsonl")
+
+
+def test_too_few_rows_for_a_split_is_an_error(tmp_path):
+    with pytest.raises(UserError, match="leaves no"):
+        prepared(tiny.write_jsonl(tmp_path / "rows.jsonl", ROWS[:1]))
+
+
+@pytest.mark.skipif(not CORPUS.exists(), reason="needs the public corpus")
+def test_the_public_corpus_reads_whole():
+    counts = prepared(CORPUS).counts()
+    assert (counts["train"] + counts["validation"], counts["test"], counts["dropped"]) == (1800, 201, {})
