@@ -32,7 +32,7 @@ lora:
 sft:
   steps: null # null goes by epochs; 0 skips SFT
   epochs: 2
-  batch_size: 8
+  batch_size: 12
   lr: 1.5e-3 # the peak
   warmup_steps: 5
   decay: linear # none, linear or cosine
@@ -40,7 +40,7 @@ sft:
   eps: 1.0e-8
   weight_decay: 0.0
   clip_norm: 1.0 # of the gradient; null for no clipping
-  validate_every: 50 # steps
+  validate_every: 44 # steps
   validation_rows: 200 # at most
   patience: 3 # stop after this many validations with no new best; null never stops early
 
@@ -48,7 +48,7 @@ save_state:
   choose: best # the SFT checkpoint with the lowest validation loss, or last
 
 grpo:
-  steps: 12 # null goes by epochs; 0 skips GRPO
+  steps: 10 # null goes by epochs; 0 skips GRPO
   epochs: 1
   prompts_per_step: 8
   group_size: 8 # samples of each prompt
@@ -63,14 +63,14 @@ grpo:
   refill_rounds: 0 # how often a step may draw new prompts to replace groups whose rewards are all equal
   kl_weight: 0.0 # of the penalty for leaving the saved SFT state
   kl_warning: 0.2 # KL per token above which the run warns
-  lr: 5.0e-5 # this and the rest: as in sft
-  warmup_steps: 0
+  lr: 2.0e-5 # this and the rest: as in sft
+  warmup_steps: 4
   decay: none # with none, raising steps goes on from the end of a finished run
   betas: [0.9, 0.95]
   eps: 1.0e-8
   weight_decay: 0.0
   clip_norm: 1.0
-  validate_every: 6 # the step with the best greedy validation score is kept
+  validate_every: 5 # the step with the best greedy validation score is kept
   validation_rows: 200
   patience: null
 

@@ -62,9 +62,9 @@ def _predict(
         done.extend(map(_prediction, rollouts))
         job.monitor.advance(len(done), {"score": fmean(row.score for row in done)}, "score")
         job.monitor.show(rollouts[0].transcript.reply, rollouts[0].grade.reward)
-        if job.checkpoints.due() or job.monitor.signal or len(done) == len(examples):
-            job.checkpoints.save(write)
-        if job.monitor.signal:
+        stopping = job.monitor.signal
+        job.checkpoint(write, last=len(done) == len(examples))
+        if stopping:
             raise Stopped(f"Stopped after {len(done)} of {len(examples)} rows.", job.monitor.signal)
     return {row.id: row for row in done}
 

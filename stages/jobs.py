@@ -18,7 +18,7 @@ def job(params: Params, stage: str, item: str | None = None) -> AbstractContextM
         require_hub_token(params.push)
     name = f"{stage}-{item}" if item else stage
     log = project.WORKSPACE / "logs" / (f"{project.EXPERIMENT}-{name}.log" if project.EXPERIMENT else f"{name}.log")
-    return open_job(params, name, _key(params, stage, item), project.WORKSPACE / ".checkpoints", log, tracked=not item)
+    return open_job(params, name, _key(params, stage, item), project.WORKSPACE / ".checkpoints", log)
 
 
 def _key(params: Params, stage: str, item: str | None) -> str:

@@ -80,6 +80,14 @@ def test_the_choice_and_the_gate_use_validation_and_the_verdict_uses_test(run):
     )
 
 
+def test_an_evaluation_that_cut_replies_short_is_named(run):
+    scored = models(run, base=(0, 0), sft=(1, 1), grpo=(1, 1))
+    rows = scored["sft"]["test"].predictions
+    rows[:] = [replace(row, truncated=True) for row in rows]
+    [cause] = weigh(MemoryRouting(), scored, run.prepared, TRAINING, GateParams()).causes
+    assert "Raise evaluate.max_new_tokens" in cause
+
+
 def test_a_comparison_lists_what_changed_and_refuses_other_answers(run):
     before = evaluation(run, "test", 0.5)
     first, *rest = before.predictions

@@ -3,6 +3,7 @@
 from collections.abc import Mapping
 from dataclasses import asdict, dataclass
 from pathlib import Path
+from statistics import fmean
 
 from reprotune.formats.examples import Split, read_split
 from reprotune.formats.params import GateParams
@@ -90,7 +91,7 @@ class Findings:
 
     @classmethod
     def restored(cls, content: Row) -> "Findings":
-        tables = {
+        tables: Row = {
             key: {
                 split: {name: Interval(**found) for name, found in row.items()} for split, row in content[key].items()
             }
@@ -127,8 +128,14 @@ def weigh(task: Task, models: Mapping[str, Evaluations], prepared: Path, trainin
         gains={split: {f"{a}-{b}": paired_interval(row[b], row[a]) for a, b in pairs} for split, row in rows.items()},
         gate_failures=_gate_failures(on_validation[chosen], on_validation["base"], gate),
         trend=training["trend"],
-        causes=training["causes"],
+        causes=[*training["causes"], *_truncation(models[chosen])],
     )
+
+
+def _truncation(splits: Evaluations) -> list[str]:
+    share = fmean(row.truncated for found in splits.values() for row in found.predictions)
+    warning = f"Truncated: {share:.0%} of the released model's replies were cut short. Raise evaluate.max_new_tokens."
+    return [warning] if share > 0.05 else []
 
 
 def _gate_failures(score: float, base: float, gate: GateParams) -> list[str]:

@@ -1,7 +1,8 @@
 """One piece of long work, with its checkpoints and its monitor."""
 
-from collections.abc import Iterator
-from contextlib import contextmanager, nullcontext
+import time
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -16,13 +17,22 @@ class Job:
     checkpoints: Checkpoints
     monitor: Monitor
 
+    def checkpoint(self, write: Callable[[Path], None], last: bool) -> Path | None:
+        """Call after each unit of work. Saves if one is due, the work is ending or the user has asked to stop."""
+        if not (self.checkpoints.due() or last or self.monitor.signal):
+            return None
+        began = time.monotonic()
+        saved = self.checkpoints.save(write)
+        self.monitor.log(f"checkpoint: seconds={time.monotonic() - began:.3f}")
+        return saved
+
 
 @contextmanager
-def open_job(params: Params, name: str, key: str, checkpoints: Path, log: Path, tracked: bool = True) -> Iterator[Job]:
+def open_job(params: Params, name: str, key: str, checkpoints: Path, log: Path) -> Iterator[Job]:
     """`key` is a hash of all that decides the result, and `checkpoints` a folder that no rerun clears."""
     with (
         open_checkpoints(checkpoints / name, key, params.runtime) as saved,
-        open_trackers(params, name, key, log.parent) if tracked else nullcontext([]) as trackers,
+        open_trackers(params, name, key, log.parent) as trackers,
         open_monitor(name, log, trackers) as monitor,
     ):
         yield Job(saved, monitor)

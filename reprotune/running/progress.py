@@ -1,6 +1,7 @@
 """What people see of long work: a bar with an ETA or plain lines, a live log, and optional trackers."""
 
 import json
+import os
 import signal
 import sys
 import time
@@ -16,6 +17,7 @@ from reprotune import UserError
 from reprotune.running.trackers import Tracker
 
 _SECONDS_BETWEEN_LINES = 10
+_SIGNALS = (signal.SIGINT, signal.SIGTERM)
 
 
 class Stopped(UserError):
@@ -34,9 +36,12 @@ class Monitor:
         self.signal = 0
 
     def begin(self, done: int, total: int) -> None:
+        """From here on a first signal waits for the loop. Before, there is nothing to save."""
+        for number in _SIGNALS:
+            signal.signal(number, self._on_signal)
         self._first, self._total = done, total
-        self._began = self._ticked = time.monotonic()
-        self._printed = float("-inf")
+        self._began: float | None = None
+        self._ticked, self._printed = time.monotonic(), float("-inf")
         if done:
             self.say(f"resuming at {done} of {total}")
         if self._bar:
@@ -44,8 +49,8 @@ class Monitor:
 
     def advance(self, done: int, figures: Mapping[str, Any], headline: str = "") -> None:
         now = time.monotonic()
+        self._began = self._began or self._ticked  # what came before the first step says nothing of the pace
         self.record(done, {**figures, "seconds": now - self._ticked})
-        self._ticked = now
         left = timedelta(seconds=round((now - self._began) / (done - self._first) * (self._total - done)))
         status = f"{headline} {figures[headline]:.4g}, ETA {left}" if headline in figures else f"ETA {left}"
         if self._bar:
@@ -56,26 +61,28 @@ class Monitor:
 
     def record(self, step: int, figures: Mapping[str, Any]) -> None:
         numbers = {name: value for name, value in figures.items() if name != "step"}
-        self._write(f"step {step}: " + " ".join(f"{name}={value:.5g}" for name, value in numbers.items()))
+        self.log(f"step {step}: " + " ".join(f"{name}={value:.5g}" for name, value in numbers.items()))
         for tracker in self._trackers:
             tracker(step, numbers)
+        self._ticked = time.monotonic()
 
     def show(self, reply: str, reward: float | None) -> None:
         """Quoted, so that a model's text can neither forge a line of the log nor steer a terminal."""
-        self._write(f"  sample, reward {reward}: {json.dumps(reply)}")
+        self.log(f"  sample, reward {reward}: {json.dumps(reply)}")
 
     def say(self, text: str) -> None:
-        self._write(text)
+        self.log(text)
         print(f"{self.name}: {text}", flush=True)
 
-    def _write(self, line: str) -> None:
+    def log(self, line: str) -> None:
         print(f"{datetime.now():%Y-%m-%d %H:%M:%S} {line}", file=self._log, flush=True)
 
     def _on_signal(self, number: int, _: object) -> None:
         if self.signal:
             raise KeyboardInterrupt
         self.signal = number
-        print(f"\n{self.name}: stopping after this step. Press Ctrl-C again to stop at once.", file=sys.stderr)
+        # Not `print`, which a signal may have interrupted.
+        os.write(2, f"\n{self.name}: stopping after this step. Press Ctrl-C again to stop at once.\n".encode())
 
 
 @contextmanager
@@ -90,6 +97,8 @@ def open_monitor(name: str, log: Path, trackers: list[Tracker]) -> Iterator[Moni
         )
         bar = stack.enter_context(Progress(*columns, refresh_per_second=1)) if sys.stdout.isatty() else None
         monitor = Monitor(name, stack.enter_context(log.open("a", encoding="utf-8")), bar, trackers)
-        for number in (signal.SIGINT, signal.SIGTERM):
-            stack.callback(signal.signal, number, signal.signal(number, monitor._on_signal))
+        for number in _SIGNALS:
+            stack.callback(signal.signal, number, signal.getsignal(number))
         yield monitor
+        if monitor.signal:  # it came after the loop's last look, and DVC would otherwise start the next stage
+            raise Stopped("Stopped at the end of the stage.", monitor.signal)

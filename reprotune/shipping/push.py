@@ -44,7 +44,7 @@ def _upload(api: HfApi, folder: Path, release: Release, repo: str, private: bool
     if earlier == (folder / NAME).read_bytes() and present >= release.files.keys():
         return f"{repo} already has this release."
     stale = present & json.loads(earlier).get("files", {}).keys() - release.files.keys()
-    operations = [
+    operations: list[CommitOperationAdd | CommitOperationDelete] = [
         *(CommitOperationAdd(name, folder / name) for name in [*release.files, NAME]),
         *(CommitOperationDelete(name) for name in sorted(stale)),
     ]

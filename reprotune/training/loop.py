@@ -89,9 +89,9 @@ class Loop:
         try:
             while work := self._next(steps):
                 self._validate() if work == "validate" else self._update(steps)
-                if self.job.checkpoints.due() or monitor.signal or not self._next(steps):
-                    self._checkpoint = self.job.checkpoints.save(self._write)
-                if monitor.signal:
+                stopping = monitor.signal
+                self._checkpoint = self.job.checkpoint(self._write, last=not self._next(steps)) or self._checkpoint
+                if stopping:
                     standing = self.method.standing(history)
                     raise Stopped(
                         f"Stopped at step {history.step} of {steps}. {standing}{self._kept()}", monitor.signal

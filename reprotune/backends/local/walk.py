@@ -67,7 +67,7 @@ class _Pack:
         roots = [(memory, copy.grad) for memory, copy in self.lent.values() if copy.grad is not None]
         roots += [] if self.loss is None else [(self.loss, torch.ones_like(self.loss))]
         if roots:
-            torch.autograd.backward(*zip(*roots, strict=True))
+            torch.autograd.backward([root for root, _ in roots], [gradient for _, gradient in roots])
 
     def _attend(self, layer: int, queries: Tensor, memory: Tensor, scale: float) -> Tensor:
         if self.on_memory:
