@@ -1,6 +1,36 @@
 # Each stage lists the params and the code that can change its result. `runtime.*` changes none.
 # Files kept in git are `metrics` or `plots`: as plain uncached `outs` they would switch DVC's run-cache off.
 stages:
+  # It runs after evaluate. It stands first so that its figures are the first columns of `dvc exp show`.
+  report:
+    cmd: python -m stages report
+    params: [task, gate]
+    deps:
+      - data/prepared
+      - data/predictions/base.json
+      - data/predictions/sft.json
+      - data/predictions/grpo.json
+      - models/grpo
+      - metrics/sft.csv
+      - metrics/sft_validation.csv
+      - metrics/grpo.csv
+      - metrics/grpo_validation.csv
+      - stages/report.py
+      - reprotune/report
+      - reprotune/intervals.py
+      - reprotune/tasks
+      - stages/__init__.py
+      - stages/__main__.py
+      - stages/project.py
+      - reprotune/__init__.py
+      - reprotune/exits.py
+      - reprotune/formats
+    outs: [metrics/report.html, models/findings.json]
+    metrics:
+      - metrics/report.json: {cache: false}
+    plots:
+      - metrics/groups.csv: {cache: false, template: bar_horizontal, x: score, y: group, title: Released model by group}
+
   preprocess:
     cmd: python -m stages preprocess
     params: [task, data]
@@ -132,35 +162,6 @@ stages:
         - data/predictions/${key}.json
       metrics:
         - metrics/evaluate/${key}.json: {cache: false}
-
-  report:
-    cmd: python -m stages report
-    params: [task, gate]
-    deps:
-      - data/prepared
-      - data/predictions/base.json
-      - data/predictions/sft.json
-      - data/predictions/grpo.json
-      - models/grpo
-      - metrics/sft.csv
-      - metrics/sft_validation.csv
-      - metrics/grpo.csv
-      - metrics/grpo_validation.csv
-      - stages/report.py
-      - reprotune/report
-      - reprotune/intervals.py
-      - reprotune/tasks
-      - stages/__init__.py
-      - stages/__main__.py
-      - stages/project.py
-      - reprotune/__init__.py
-      - reprotune/exits.py
-      - reprotune/formats
-    outs: [metrics/report.html, models/findings.json]
-    metrics:
-      - metrics/report.json: {cache: false}
-    plots:
-      - metrics/groups.csv: {cache: false, template: bar_horizontal, x: score, y: group, title: Released model by group}
 
   release:
     cmd: python -m stages release

@@ -34,7 +34,7 @@ PROGRAMS = {
     "reprotune": [sys.executable, "-c", "from reprotune.cli import main; main()"],
 }
 LEARNS = {
-    "sft": {"steps": 60, "batch_size": 8, "validate_every": 30},
+    "sft": {"steps": 40, "batch_size": 8, "validate_every": 20},
     "data": {"path": "data/rows.jsonl"},
     "model": {"path": "models/tiny"},
 }

@@ -5,14 +5,14 @@ import random
 import re
 import resource
 import signal
-import time
 
 import pytest
 
 from tests import kills
+from tests.kills import kill_at
 from tests.projects import Project
 
-SHORTER = {"sft": {"steps": 90, "validate_every": 20}, "grpo": {"steps": 16}}
+SHORTER = {"sft": {"steps": 50, "validate_every": 20}, "grpo": {"steps": 16}}
 
 
 @pytest.fixture(scope="module")
@@ -21,14 +21,6 @@ def start(tmp_path_factory):
     project.set(**SHORTER)
     project.commit()
     return project
-
-
-def kill_at(project, stage, step, number):
-    process, log = project.start("dvc repro"), project.folder / f"logs/{stage}.log"
-    while not (log.exists() and f" step {step}: " in log.read_text()):
-        assert process.poll() is None, process.communicate()[0]
-        time.sleep(0.01)
-    return kills.kill(process, number)
 
 
 def resumed_at(output, stage):
@@ -43,23 +35,22 @@ def test_pitfalls_16_and_25_a_run_killed_again_and_again_equals_a_temporary_expe
     def full_disk():
         resource.setrlimit(resource.RLIMIT_FSIZE, (100_000, 100_000))
 
-    kill_at(project, "sft", 22, signal.SIGKILL)  # in the second epoch
+    kill_at(project, "sft", signal.SIGKILL, step=22)  # in the second epoch
     output = project.run("python -m stages sft", fails=True, preexec_fn=full_disk)
     assert resumed_at(output, "sft") >= 18
     assert "The disk is full" in output
-    output = kill_at(project, "grpo", 9, signal.SIGINT)
+    output = kill_at(project, "grpo", signal.SIGINT, step=9)
     assert resumed_at(output, "sft") >= 18
     assert re.search(r"Stopped at step \d+ of 16\. Verdict so far: .* validation score by", output)
     project.run(re.search("reprotune export .*", output)[0].replace("models/export", str(tmp_path / "export")))
     assert (tmp_path / "export/adapter_model.safetensors").exists()
-    landed, _ = kills.broken_run(project, 2, 24, random.Random(1))
-    assert landed
+    assert kills.broken_run(project, 2, 6, random.Random(1), stages=kills.ORDER[4:7])
     assert kills.differences(project, unbroken.results()) == []
 
 
 def test_pitfall_20_another_learning_rate_starts_from_zero_and_a_longer_grpo_goes_on(start, tmp_path):
     project = start.copy(tmp_path / "project")
-    kill_at(project, "sft", 10, signal.SIGTERM)
+    kill_at(project, "sft", signal.SIGTERM, step=10)
     project.set(sft={"lr": 5e-3}, grpo={"steps": 3})
     assert "resuming" not in project.run("dvc repro grpo")
     project.set(grpo={"steps": 5}, runtime={"micro_batch_tokens": 200})

@@ -10,6 +10,7 @@ import sys
 import pytest
 from ruamel.yaml import YAML
 
+from reprotune.formats.storage import read_figures
 from tests import tiny
 from tests.projects import Project, stages_run
 
@@ -47,7 +48,7 @@ def test_a_run_writes_the_promised_files_and_a_second_runs_nothing(finished):
         set(stages_run(finished.output))
         == {"preprocess", "sft", "save_state", "grpo", "report", "release"} | EVALUATIONS
     )
-    assert re.search(r"sft: \d+/60, loss [\d.]+, ETA \d", finished.output)
+    assert re.search(r"sft: \d+/40, loss [\d.]+, ETA \d", finished.output)
     base, tuned = (finished.read(f"metrics/evaluate/{name}.json") for name in ("base", "sft"))
     assert list(tuned["test"]) == ["rows", "score", "exact", "any"]
     assert tuned["validation"]["score"] > base["validation"]["score"]
@@ -97,8 +98,9 @@ def test_pitfall_23_new_bytes_at_an_old_path_rerun_what_they_affect(project):
 def test_an_experiment_reruns_only_what_follows_and_can_be_read_and_undone(project):
     output = project.run("dvc exp run -n slow -S grpo.lr=1e-5")
     assert stages_run(output) == ["grpo", "evaluate@grpo", "report", "release"]
-    assert next(csv.DictReader((project.folder / "metrics/grpo.csv").open()))["lr"] == "1e-05"  # pitfall 24
+    assert read_figures(project.folder / "metrics/grpo.csv")[-1]["lr"] == 1e-5  # pitfall 24
     table = list(csv.DictReader(io.StringIO(project.run("dvc exp show --csv"))))
+    assert list(table[0])[5] == "test.released"
     assert {row["grpo.lr"] for row in table} == {"0.001", "1e-05"}
     assert "metrics/evaluate/grpo.json" in project.run("dvc metrics diff --all")
     plots = json.loads(project.run("dvc plots diff --json"))

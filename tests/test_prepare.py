@@ -40,9 +40,9 @@ def test_every_dropped_row_is_counted_by_cause(tmp_path):
         "duplicate": 1,
         "duplicate with another answer": 1,
         "no conversation": 1,
-        "over data.max_rows": 50 - counts["validation"],
+        "over data.max_rows": 50 - counts["rows"]["validation"],
     }
-    assert (counts["train"], counts["test"]) == (50, 10)
+    assert (counts["rows"]["train"], counts["rows"]["test"]) == (50, 10)
 
 
 @pytest.mark.parametrize(
@@ -87,4 +87,8 @@ def test_too_few_rows_for_a_split_is_an_error(tmp_path):
 @pytest.mark.skipif(not CORPUS.exists(), reason="needs the public corpus")
 def test_the_public_corpus_reads_whole():
     counts = prepared(CORPUS).counts()
-    assert (counts["train"] + counts["validation"], counts["test"], counts["dropped"]) == (1800, 201, {})
+    assert (counts["rows"]["train"] + counts["rows"]["validation"], counts["rows"]["test"], counts["dropped"]) == (
+        1800,
+        201,
+        {},
+    )

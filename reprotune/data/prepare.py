@@ -26,7 +26,7 @@ class Prepared:
 
     def counts(self) -> Row:
         return {
-            **{split: len(rows) for split, rows in self.splits.items()},
+            "rows": {split: len(rows) for split, rows in self.splits.items()},
             "dropped": dict(sorted(self.dropped.items())),
         }
 

@@ -62,6 +62,8 @@ class Findings:
         if self.trend is not None:
             lines.append(f"Training reward moved by {self.trend:+.3f} from the first quarter of GRPO to the last.")
         lines += self.causes
+        if gain.sign < 0 and not self.causes:
+            lines.append(f"{after} lowered the score. Lower {after.lower()}.lr, or raise {after.lower()}.warmup_steps.")
         lines.append(f"Released: {NAMES[self.chosen]}, chosen on validation.")
         for name in self.baselines:
             lines.append(f"{NAMES[self.chosen]} against {NAMES[name]}: {gains[f'{self.chosen}-{name}']:+}.")
@@ -70,20 +72,18 @@ class Findings:
     def figures(self) -> Row:
         """The few that belong in `dvc exp show`."""
         scores, gain = self.scores[self.split], self.gains[self.split][self.judged]
+        numbers = {
+            "released": scores[self.chosen].mean,
+            "gain": gain.mean,
+            "gain_low": gain.low,
+            "gain_high": gain.high,
+        }
         return {
-            "format": FORMAT,
+            self.split: rounded(numbers | {name: scores[name].mean for name in self.baselines}),
+            "verdict": self.verdict,
             "chosen": self.chosen,
             "gate": "failed" if self.gate_failures else "passed",
-            "verdict": self.verdict,
-            self.split: rounded(
-                {
-                    "released": scores[self.chosen].mean,
-                    **{name: scores[name].mean for name in self.baselines},
-                    "gain": gain.mean,
-                    "gain_low": gain.low,
-                    "gain_high": gain.high,
-                }
-            ),
+            "format": FORMAT,
         }
 
     def stored(self) -> Row:

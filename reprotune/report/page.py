@@ -15,7 +15,7 @@ _CHARTS = [
     ("sft", "SFT loss", ["loss", "validation_loss"]),
     ("grpo", "GRPO reward", ["reward", "validation_score"]),
     ("grpo", "KL to the saved state", ["kl"]),
-    ("grpo", "Share of groups and episodes", ["useful_groups", "truncated"]),
+    ("grpo", "GRPO signal", ["useful_groups", "truncated"]),
     ("grpo", "Entropy per token", ["entropy"]),
     ("grpo", "Completion length", ["completion_tokens"]),
 ]
