@@ -1,6 +1,7 @@
 """Find TRL's fastest settings on this kind of device, one setting at a time, and pin them in `peer_settings.json`."""
 
 import json
+import math
 import sys
 from pathlib import Path
 from typing import Any
@@ -27,7 +28,12 @@ def search(name: str) -> dict[str, Any]:
     size = {"warm_up": 2, "steps": 3} if DEVICE == "cuda" else {"warm_up": 1, "steps": 1, "rows": rows}
 
     def seconds(settings: dict[str, Any]) -> float:
-        result = measure("peer", name, settings=settings, **size)
+        try:
+            result = measure("peer", name, settings=settings, **size)
+        except RuntimeError as error:
+            if "out of memory" not in str(error):
+                raise
+            result = {"seconds": math.inf, "mb": math.inf}
         print(name, settings, f"{result['seconds']} s, {result['mb']} MB", flush=True)
         return result["seconds"]
 

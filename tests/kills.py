@@ -26,11 +26,11 @@ LONG = {
 }
 ORDER = [
     "preprocess",
+    "evaluate@base",
     "sft",
     "save_state",
-    "grpo",
-    "evaluate@base",
     "evaluate@sft",
+    "grpo",
     "evaluate@grpo",
     "report",
     "release",
@@ -102,7 +102,7 @@ def main(kills=50, per_run=5, at_once=2):
     with tempfile.TemporaryDirectory() as scratch:
         start = Project.create(Path(scratch) / "start", **LONG)
         unbroken, began = start.copy(Path(scratch) / "unbroken"), time.monotonic()
-        unbroken.run("dvc repro")
+        assert stages_run(unbroken.run("dvc repro")) == ORDER
         seconds, expected = time.monotonic() - began, unbroken.results()
         print(f"An unbroken run takes {seconds:.0f} s.", flush=True)
 

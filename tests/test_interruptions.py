@@ -44,7 +44,7 @@ def test_pitfalls_16_and_25_a_run_killed_again_and_again_equals_a_temporary_expe
     assert re.search(r"Stopped at step \d+ of 16\. Verdict so far: .* validation score by", output)
     project.run(re.search("reprotune export .*", output)[0].replace("models/export", str(tmp_path / "export")))
     assert (tmp_path / "export/adapter_model.safetensors").exists()
-    assert kills.broken_run(project, 2, 6, random.Random(1), stages=kills.ORDER[4:7])
+    assert kills.broken_run(project, 2, 6, random.Random(1), stages=["evaluate@grpo", "report", "release"])
     assert kills.differences(project, unbroken.results()) == []
 
 

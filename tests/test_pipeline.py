@@ -12,6 +12,7 @@ from ruamel.yaml import YAML
 
 from reprotune.formats.storage import read_figures
 from tests import tiny
+from tests.kills import ORDER
 from tests.projects import Project, stages_run
 
 EVALUATIONS = {"evaluate@base", "evaluate@sft", "evaluate@grpo"}
@@ -44,10 +45,7 @@ def project(finished, tmp_path):
 
 
 def test_a_run_writes_the_promised_files_and_a_second_runs_nothing(finished):
-    assert (
-        set(stages_run(finished.output))
-        == {"preprocess", "sft", "save_state", "grpo", "report", "release"} | EVALUATIONS
-    )
+    assert stages_run(finished.output) == ORDER
     assert re.search(r"sft: \d+/40, loss [\d.]+, ETA \d", finished.output)
     base, tuned = (finished.read(f"metrics/evaluate/{name}.json") for name in ("base", "sft"))
     assert list(tuned["test"]) == ["rows", "score", "exact", "any"]
