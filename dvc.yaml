@@ -190,7 +190,7 @@ stages:
   push:
     foreach: ${push.repos}
     do:
-      cmd: python -m stages push ${item}
+      cmd: python -m stages push "${item}"
       deps: [models/release]
       always_changed: true # or an experiment, which uploads nothing, would mark it as done
 

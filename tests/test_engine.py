@@ -10,11 +10,13 @@ from peft import PeftModel
 from transformers import AutoModelForCausalLM
 
 from reprotune import UserError
+from reprotune.backends import open_backend
 from reprotune.backends.local import attention, probe
 from reprotune.backends.local.drawing import Draws
 from reprotune.backends.protocol import Adam, Datum, Loss, Request, Sampling
+from reprotune.model.setup import Setup
 from tests import tiny
-from tests.runs import backend_for, distance, take_gradient
+from tests.runs import backend_for, distance, params_for, take_gradient
 
 PACKED = {"llama": {}, "qwen2": {}, "qwen3": {}, "gpt2": {}}
 PLAIN = {
@@ -95,6 +97,23 @@ def test_bfloat16_stays_within_its_rounding(tmp_path, kind, tokens, device):
     for request, sample in zip(requests, backend.sample(requests, Sampling(12, STOPS, 1.0)), strict=True):
         expected = plain_logprobs(model, Datum(request.prompt, sample.tokens))
         assert sample.logprobs == pytest.approx(expected.tolist(), abs=0.2)
+
+
+def test_bfloat16_keeps_small_differences_between_large_attention_scores(tmp_path, device):
+    """Like Qwen2's first layer: query and key biases, in a part of the head that hardly rotates, add hundreds."""
+    folder = tiny.save_model(tmp_path, "qwen2", rope_parameters={"rope_type": "default", "rope_theta": 1e9})
+    model = AutoModelForCausalLM.from_pretrained(folder)
+    with torch.no_grad():
+        for projection in (model.model.layers[0].self_attn.q_proj, model.model.layers[0].self_attn.k_proj):
+            projection.weight[7::8], projection.bias[7::8] = 0, 32
+    model.save_pretrained(folder)
+    params = params_for(folder, model={"dtype": "bfloat16"}, runtime={"device": device})
+    backend, datum = open_backend(params, Setup.open(params).source, None), batch()[2]
+    [sample] = backend.sample([Request(datum.prompt)], Sampling(20, frozenset(), 1.0))
+    datum = Datum(datum.prompt, sample.tokens)
+    assert backend.packed
+    for found in (sample.logprobs, backend.logprobs([datum])[0]):
+        assert (torch.tensor(found) - plain_logprobs(model, datum)).abs().mean() < 0.03
 
 
 def test_attention_weights_that_are_computed_again_give_the_same_gradient(tmp_path, monkeypatch):

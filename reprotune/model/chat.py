@@ -30,8 +30,8 @@ _TEMPLATE_DATE = date(2025, 1, 1)
 class Turn:
     """What the model saw and what it is to say, terminator included."""
 
-    prompt: list[int]
-    reply: list[int]
+    prompt: Sequence[int]
+    reply: Sequence[int]
 
 
 class Chat:

@@ -1,5 +1,6 @@
 """Supervised fine-tuning on assistant tokens. It knows messages, and nothing of tasks."""
 
+from array import array
 from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
@@ -54,7 +55,10 @@ class Sft:
         """Record scores by the weights in memory, which `save_state` must get again from the files."""
         if self.probe:
             [logprobs] = self.backend.logprobs([Datum(self.probe.prompt, self.probe.reply)])
-            write_versioned(adapter / "probe.json", {**vars(self.probe), "logprobs": logprobs})
+            write_versioned(
+                adapter / "probe.json",
+                {"prompt": list(self.probe.prompt), "reply": list(self.probe.reply), "logprobs": logprobs},
+            )
 
     def standing(self, history: History) -> str:
         if not history.best_step:
@@ -67,8 +71,13 @@ def _mean_loss(logprobs: list[list[float]]) -> float:
     return -sum(map(sum, logprobs)) / sum(map(len, logprobs))
 
 
+def _compact(turn: Turn) -> Turn:
+    """All rows stay in memory, and a list takes nine times the space."""
+    return Turn(array("i", turn.prompt), array("i", turn.reply))
+
+
 def demonstrations(setup: Setup, examples: Sequence[Example], what: str) -> list[Demonstration]:
-    rows = [turns for example in examples if (turns := setup.chat.turns(example.messages))]
+    rows = [turns for example in examples if (turns := list(map(_compact, setup.chat.turns(example.messages))))]
     if not rows:
         raise UserError(f"None of the {what} has an assistant turn to learn from. Add answers, or set sft.steps to 0.")
     allowed = setup.params.model.max_too_long

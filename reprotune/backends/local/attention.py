@@ -7,6 +7,7 @@ them, D the head size.
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from functools import partial
+from inspect import signature
 from typing import Any
 
 import numpy as np
@@ -33,7 +34,10 @@ def _dispatch(module: Any, query: Tensor, key: Tensor, value: Tensor, mask: Any,
     if extras or mask is not None or "attend" not in options or key.shape != value.shape:
         raise Unsupported(f"its attention uses {extras[0]}" if extras else "its attention has a form of its own")
     scale = options.get("scaling") or query.shape[-1] ** -0.5
-    return options["attend"](module.layer_idx, query[0].transpose(0, 1), torch.cat([key, value]), scale)[None], None
+    queries, memory = query[0].transpose(0, 1), torch.cat([key, value])
+    if getattr(module, "has_large_scores", False):  # see `probe`
+        queries, memory = queries.float(), memory.float()
+    return options["attend"](module.layer_idx, queries, memory, scale)[None].to(query.dtype), None
 
 
 AttentionInterface.register(NAME, _dispatch)
@@ -46,7 +50,7 @@ def round_up(size: int, multiple: int) -> int:
 
 def pack_kernel(ends: Indices, ancestors: int, like: Tensor) -> Kernel:
     """Attention for the tokens after the first `ancestors`, where key `j` is seen from `j` up to `ends[j]`."""
-    if like.is_cuda and like.dtype == torch.bfloat16:
+    if like.is_cuda and like.dtype == torch.bfloat16 and torch.backends.cuda.is_flash_attention_available():
         return _flash_kernel(ends, ancestors, like.device)
     blocks = [_Block.of(ends, ancestors, *span, like) for span in _block_spans(ends, ancestors)]
     return lambda queries, memory, scale: _BlockAttention.apply(queries, memory, scale, blocks)
@@ -66,8 +70,9 @@ def _flash_kernel(ends: Indices, ancestors: int, device: torch.device) -> Kernel
     """One fused call. Each run of tokens down to a leaf is a causal sequence whose keys are its whole path."""
     from torch.nn.attention.varlen import varlen_attn
 
-    # From torch 2.12, grouped queries have to be asked for.
-    attention: Any = partial(varlen_attn, enable_gqa=True) if torch.__version__ >= "2.12" else varlen_attn
+    # torch 2.11 always allows grouped queries, and later releases have to be asked.
+    grouped: dict[str, Any] = {"enable_gqa": True} if "enable_gqa" in signature(varlen_attn).parameters else {}
+    attention: Any = partial(varlen_attn, **grouped)
     order = np.arange(len(ends))
     stops = np.union1d(order[ancestors:][ends[ancestors:] == order[ancestors:] + 1] + 1, [len(ends)])
     paths = [np.flatnonzero(ends[:stop] >= stop) for stop in stops]
@@ -78,8 +83,8 @@ def _flash_kernel(ends: Indices, ancestors: int, device: torch.device) -> Kernel
 
     def attend(queries: Tensor, memory: Tensor, scale: float) -> Tensor:
         # In float32, so that the backward pass adds up a shared key's many gradients without loss.
-        keys, values = memory.transpose(1, 2).float().index_select(1, gather).to(memory.dtype)
-        return attention(queries, keys, values, *offsets, *longest, scale=scale, window_size=(-1, 0))
+        keys, values = memory.transpose(1, 2).float().index_select(1, gather).bfloat16()
+        return attention(queries.bfloat16(), keys, values, *offsets, *longest, scale=scale, window_size=(-1, 0))
 
     return attend
 

@@ -4,10 +4,13 @@ from typing import Any
 
 import numpy as np
 import torch
+from torch import Tensor
 
 from reprotune.backends.local import attention
 from reprotune.backends.local.scoring import score_packed, score_plain
 from reprotune.backends.protocol import Datum
+
+_LARGE_SCORE = 32  # from here on, bfloat16 has steps of a quarter
 
 
 def pack_if_exact(model: Any) -> str | None:
@@ -21,6 +24,7 @@ def pack_if_exact(model: Any) -> str | None:
         expected = score_plain(model, data[1:], 1.0, None)[0]
         model.set_attn_implementation(attention.NAME)
         try:
+            _mark_large_scores(model)
             gap = np.abs(np.subtract(score_packed(model, data, 1.0, None, 64)[1], expected)).mean()
             reason = None if gap < (1e-4 if model.dtype == torch.float32 else 0.25) else "a trial gave other log-probs"
         except attention.Unsupported as error:
@@ -28,6 +32,27 @@ def pack_if_exact(model: Any) -> str | None:
     if reason:
         model.set_attn_implementation(own)
     return reason
+
+
+def _mark_large_scores(model: Any) -> None:
+    """Have attention run in float32 in the layers whose scores are too large for bfloat16 to tell apart.
+
+    Large scores come from a layer's weights and biases, as in Qwen2's first layer, so any tokens show them.
+    """
+    large = set()
+
+    def attend(layer: int, queries: Tensor, memory: Tensor, scale: float) -> Tensor:
+        heads = queries.transpose(0, 1).float()
+        keys, values = memory.float().repeat_interleave(len(heads) // memory.shape[1], 1)
+        scores = heads @ keys.mT * scale + heads.new_full((len(queries),) * 2, -torch.inf).triu(1)
+        if scores.amax(-1).abs().max() > _LARGE_SCORE:
+            large.add(layer)
+        return (scores.softmax(-1) @ values).transpose(0, 1)
+
+    model(torch.arange(3, 35, device=model.device)[None], use_cache=False, attend=attend)
+    for module in model.modules():
+        if getattr(module, "layer_idx", None) in large:
+            module.has_large_scores = True
 
 
 def _ruled_out(model: Any) -> str | None:
