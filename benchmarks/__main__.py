@@ -16,8 +16,7 @@ def main(names: list[str]) -> None:
     results = json.loads(RESULTS.read_text()) if RESULTS.exists() else []
     size = {"warm_up": 3, "steps": 10} if DEVICE == "cuda" else {"warm_up": 1, "steps": 2}
     for name in names:
-        ours = measure("ours", name, **size)
-        peer = measure("peer", name, **size, settings=json.loads(PINNED.read_text())[DEVICE][name])
+        ours, peer = measure(name, [("ours", {}), ("peer", json.loads(PINNED.read_text())[DEVICE][name])], **size)
         row = {"name": name, "device": ours["device"], "ours_s": ours["seconds"], "peer_s": peer["seconds"]}
         row |= {"ours_mb": ours["mb"], "peer_mb": peer["mb"]}
         print(f"{row}: {peer['seconds'] / ours['seconds']:.1f}x", flush=True)

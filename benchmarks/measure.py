@@ -1,51 +1,80 @@
-"""Time one side of one workload in a process of its own, so that its peak memory is its own."""
+"""Time sides of a workload, each in a process of its own, so that its peak memory is its own.
+
+The sides take their steps in turn, so that a machine whose speed drifts slows them alike.
+"""
 
 import json
 import os
 import resource
 import subprocess
 import sys
+import tempfile
 import time
+from contextlib import ExitStack
 from dataclasses import replace
 from importlib import import_module
-from itertools import pairwise
 from statistics import fmean
 from typing import Any
 
 _QUIET = {"HF_HUB_DISABLE_TELEMETRY": "1", "TRANSFORMERS_VERBOSITY": "error"}
+_MARK = "step: "
+Side = tuple[str, dict[str, Any]]  # a module of this package, and its settings
 
 
-def measure(side: str, name: str, warm_up: int, steps: int, settings: Any = None, rows: int = 0) -> dict[str, Any]:
-    """Mean seconds per step after `warm_up` steps, and peak megabytes. `rows` overrides the workload's step size."""
-    job = json.dumps([side, name, warm_up, steps, settings or {}, rows])
-    command = [sys.executable, "-m", __name__, job]
-    done = subprocess.run(command, env=os.environ | _QUIET, capture_output=True, text=True, check=False)
-    if done.returncode:
-        raise RuntimeError(f"{side} failed on {name}:\n{done.stderr[-3000:]}")
-    return json.loads(done.stdout.splitlines()[-1])
+def measure(name: str, sides: list[Side], warm_up: int, steps: int, rows: int = 0) -> list[dict[str, Any]]:
+    """Each side's mean seconds per step after `warm_up` steps, and peak megabytes. `rows` overrides the step size."""
+    with ExitStack() as stack:
+        log, pipe = stack.enter_context(tempfile.TemporaryFile("w+")), subprocess.PIPE
+
+        def report(worker: subprocess.Popen[str]) -> dict[str, Any]:
+            for line in worker.stdout:
+                if line.startswith(_MARK):
+                    return json.loads(line.removeprefix(_MARK))
+            log.seek(0)
+            raise RuntimeError(f"{worker.args[-1]} failed:\n{log.read()[-3000:]}")
+
+        workers = []
+        for side, settings in sides:
+            command = [sys.executable, "-m", __name__, json.dumps([side, name, warm_up + steps, settings, rows])]
+            worker = subprocess.Popen(command, stdin=pipe, stdout=pipe, stderr=log, env=os.environ | _QUIET, text=True)
+            stack.enter_context(worker)
+            stack.callback(worker.kill)
+            workers.append(worker)
+            report(worker)
+        taken: list[list[dict[str, Any]]] = [[] for _ in sides]
+        for step in range(warm_up + steps):
+            for (side, _), worker, reports in zip(sides, workers, taken, strict=True):
+                print(file=worker.stdin, flush=True)
+                reports.append(report(worker))
+                note = " (warm-up)" * (step < warm_up)
+                print(f"  {name}, {side}: {reports[-1]['seconds']:.2f} s, {reports[-1]['mb']} MB{note}", flush=True)
+    return [reports[-1] | {"seconds": round(fmean(r["seconds"] for r in reports[warm_up:]), 3)} for reports in taken]
 
 
-def _work(side: str, name: str, warm_up: int, steps: int, settings: dict[str, Any], rows: int) -> dict[str, Any]:
+def _work(side: str, name: str, steps: int, settings: dict[str, Any], rows: int) -> None:
     import torch
 
     from benchmarks.workloads import DEVICE, WORKLOADS
 
-    times = []
+    began = time.perf_counter()
 
     def tick() -> None:
+        """Report the step that has ended, and wait for this side's next turn."""
+        nonlocal began
         if DEVICE == "cuda":
             torch.cuda.synchronize()
-        times.append(time.perf_counter())
+            device, peak = torch.cuda.get_device_name(), torch.cuda.max_memory_allocated()
+        else:
+            device = f"cpu, {torch.get_num_threads()} threads"
+            peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * (1 if sys.platform == "darwin" else 1024)
+        figures = {"device": device, "seconds": time.perf_counter() - began, "mb": round(peak / 2**20)}
+        print(f"\n{_MARK}{json.dumps(figures)}", flush=True)
+        input()
+        began = time.perf_counter()
 
     work = replace(WORKLOADS[name], rows=rows or WORKLOADS[name].rows)
-    import_module(f"benchmarks.{side}").run(work, warm_up + steps, tick, settings)
-    resident = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * (1 if sys.platform == "darwin" else 1024)
-    return {
-        "device": torch.cuda.get_device_name() if DEVICE == "cuda" else f"cpu, {torch.get_num_threads()} threads",
-        "seconds": round(fmean(after - before for before, after in pairwise(times[warm_up:])), 3),
-        "mb": round((torch.cuda.max_memory_allocated() if DEVICE == "cuda" else resident) / 2**20),
-    }
+    import_module(f"benchmarks.{side}").run(work, steps, tick, settings)
 
 
 if __name__ == "__main__":
-    print(json.dumps(_work(*json.loads(sys.argv[1]))))
+    _work(*json.loads(sys.argv[1]))

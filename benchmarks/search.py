@@ -29,7 +29,7 @@ def search(name: str) -> dict[str, Any]:
 
     def seconds(settings: dict[str, Any]) -> float:
         try:
-            result = measure("peer", name, settings=settings, **size)
+            [result] = measure(name, [("peer", settings)], **size)
         except RuntimeError as error:
             if "out of memory" not in str(error):
                 raise

@@ -76,6 +76,7 @@ def test_the_best_constant_guess_is_the_best(rows):
     ("fields", "answer"),
     [
         ({"labels": {"categories": [" User.Role_Context", "none", "x", "user.role_context"]}}, "user.role_context"),
+        ({"labels": ["user.role_context.", "company.brand_core"]}, "user.role_context, company.brand_core"),
         ({"labels": {"categories": []}}, "none"),
         ({"labels": {}, "metadata": {"primary_category": "user.role_context"}}, "user.role_context"),
         ({"Labels": "user.role_context; company.brand_core"}, "user.role_context, company.brand_core"),
@@ -108,6 +109,7 @@ def test_a_typed_text_gets_the_prompt_of_its_record():
     record = {"conversation": [{"role": "user", "content": "a b"}, {"role": "assistant", "content": "c"}]}
     task = MemoryRouting()
     assert task.prompt("a\nb\nAssistant:  c") == task.prompt("USER: a b\nASSISTANT: c") == task.prompt(record)
+    assert task.prompt("cafe\u0301") == task.prompt("caf\u00e9")
 
 
 def test_summary_figures():

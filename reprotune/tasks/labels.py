@@ -5,6 +5,7 @@ from collections import Counter
 from collections.abc import Collection, Sequence
 from dataclasses import dataclass
 from statistics import fmean
+from unicodedata import normalize
 
 from reprotune.formats.storage import Row
 
@@ -24,9 +25,13 @@ class Answer:
         return len(self.labels) + self.junk
 
 
-def parse_answer(reply: str, known: Collection[str]) -> Answer:
+def split_labels(text: str) -> list[str]:
     """Split on commas, semicolons and lines. Letter case, quotes and a full stop around a label do not matter."""
-    pieces = [piece for raw in re.split(r"[,;\n]", reply.lower()) if (piece := raw.strip(_WRAPPING))]
+    return [piece for raw in re.split(r"[,;\n]", normalize("NFKC", text).lower()) if (piece := raw.strip(_WRAPPING))]
+
+
+def parse_answer(reply: str, known: Collection[str]) -> Answer:
+    pieces = split_labels(reply)
     return Answer(frozenset(piece for piece in pieces if piece in known), sum(piece not in known for piece in pieces))
 
 

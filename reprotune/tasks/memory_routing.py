@@ -7,6 +7,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from statistics import fmean
 from typing import Any, Literal
+from unicodedata import normalize
 
 from reprotune import UserError
 from reprotune.formats.examples import Example, Message
@@ -69,7 +70,7 @@ class MemoryRouting:
         transcript = _typed_transcript(given) if isinstance(given, str) else _transcript(given)
         if not transcript:
             raise Dropped("no conversation")
-        return [{"role": "system", "content": SYSTEM}, {"role": "user", "content": transcript}]
+        return [{"role": "system", "content": SYSTEM}, {"role": "user", "content": normalize("NFC", transcript)}]
 
     def parse(self, reply: str) -> list[str]:
         named = labels.parse_answer(reply, CATEGORIES).labels
@@ -166,7 +167,7 @@ def _line(turn: Any) -> str:
     content = fields.get("content") or ""
     if not isinstance(content, str) or (turn and "content" not in fields):
         raise UserError("each turn of `conversation` must be a text, or an object with a `role` and a text `content`")
-    role = str(fields.get("role") or "unknown").strip().upper()
+    role = normalize("NFKC", str(fields.get("role") or "unknown")).strip().rstrip(".:").upper()
     return f"{role}: {' '.join(content.split())}" if content.strip() else ""
 
 
@@ -186,10 +187,10 @@ def _given_labels(record: Mapping[str, Any]) -> list[str]:
     if given is None:
         given = _metadata(record).get("primary_category")
     if isinstance(given, str):
-        given = given.replace(";", ",").split(",")
+        given = [given]
     if not isinstance(given, list) or not all(isinstance(label, str) for label in given):
         raise UserError('it has no labels. Give a list, as in "labels": {"categories": ["none"]}')
-    return [name for label in given if (name := label.strip().lower())]
+    return labels.split_labels(",".join(given))
 
 
 def _part(record: Mapping[str, Any]) -> str:

@@ -1,0 +1,41 @@
+"""Files as each released format wrote them. They are never regenerated: a new format adds a folder and a migration."""
+
+import shutil
+from pathlib import Path
+
+import pytest
+
+from reprotune.formats.examples import read_split
+from reprotune.formats.params import RuntimeParams, load_params
+from reprotune.formats.predictions import read_evaluations
+from reprotune.formats.storage import FORMAT, read_figures, read_versioned
+from reprotune.report.findings import Findings
+from reprotune.running.checkpoints import Checkpoints
+from reprotune.shipping.manifest import Release
+from reprotune.training.loop import History
+from tests.runs import adapter_bytes, backend_for
+
+
+@pytest.fixture(params=range(1, FORMAT + 1))
+def stored(request):
+    return Path(__file__).with_name("stored") / str(request.param)
+
+
+def test_params_results_and_releases_open(stored):
+    assert load_params(stored / "params.yaml").sft.lr == 1.5e-3
+    examples, scored = read_split(stored / "prepared", "test"), read_evaluations(stored / "predictions.json")["test"]
+    assert [(row.id, row.answer) for row in examples] == [(row.id, row.expected) for row in scored.predictions]
+    findings = Findings.restored(read_versioned(stored / "findings.json"))
+    assert findings.figures() == read_versioned(stored / "report.json") | {"format": FORMAT}
+    assert [row["step"] for row in read_figures(stored / "grpo.csv")] == [1, 2, 3, 4]
+    assert "adapter_model.safetensors" in Release.read(stored / "release").files
+
+
+def test_a_checkpoint_opens_with_its_weights_and_optimiser(stored, llama, tmp_path):
+    content = Checkpoints(shutil.copytree(stored / "checkpoints", tmp_path / "copy"), RuntimeParams()).latest()
+    assert History(**read_versioned(content / "history.json")).step == 4
+    backend = backend_for(llama, content / "best")
+    backend.load(content / "last")
+    backend.export(tmp_path / "again")
+    assert adapter_bytes(tmp_path / "again") == adapter_bytes(content / "last")
+    assert backend._optimizer.state_dict()["state"][0]["exp_avg"].any()
