@@ -15,8 +15,8 @@ def plain_errors() -> Iterator[None]:
     except UserError as error:
         print(error, file=sys.stderr)
         sys.exit(error.exit_code)
-    except BrokenPipeError:
-        raise
+    except FloatingPointError as error:
+        sys.exit(f"Stopped, because {error}. Check the model's files, or set model.dtype to float32.")
     except OSError as error:
         if error.errno in (errno.ENOSPC, errno.EDQUOT, errno.EFBIG):
             sys.exit(
