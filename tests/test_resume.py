@@ -144,11 +144,11 @@ def test_evaluation_resumes(run, trained, monkeypatch):
 
 
 def test_checkpoints_are_taken_by_time_too(tmp_path, monkeypatch):
-    monkeypatch.setattr(checkpoints.time, "monotonic", iter([0, 29, 31]).__next__)
+    monkeypatch.setattr(checkpoints.time, "monotonic", iter([0, 29, 29, 31]).__next__)
     taken = checkpoints.Checkpoints(tmp_path, RuntimeParams())
-    due = [taken.due(), taken.due()]
+    due = [taken.due(), taken.due(ahead=5), taken.due()]
     monkeypatch.undo()
-    assert due == [False, True]
+    assert due == [False, True, True]
 
 
 def note(taken, text):

@@ -35,11 +35,11 @@ class Checkpoints:
             self._remove(checkpoint)
         return None
 
-    def due(self) -> bool:
-        """Call after each unit of work."""
+    def due(self, ahead: float = 0) -> bool:
+        """Call after each unit of work, with the seconds that the next is known to take."""
         self._units += 1
         waited = time.monotonic() - self._saved_at
-        return waited >= self._runtime.checkpoint_seconds or self._units >= self._runtime.checkpoint_steps
+        return waited + ahead >= self._runtime.checkpoint_seconds or self._units >= self._runtime.checkpoint_steps
 
     def save(self, write: Callable[[Path], None]) -> Path:
         """Have `write` fill a new folder, and publish it with one rename once it is on disk."""

@@ -17,9 +17,9 @@ class Job:
     checkpoints: Checkpoints
     monitor: Monitor
 
-    def checkpoint(self, write: Callable[[Path], None], last: bool) -> Path | None:
+    def checkpoint(self, write: Callable[[Path], None], last: bool, ahead: float = 0) -> Path | None:
         """Call after each unit of work. Saves if one is due, the work is ending or the user has asked to stop."""
-        if not (self.checkpoints.due() or last or self.monitor.signal):
+        if not (self.checkpoints.due(ahead) or last or self.monitor.signal):
             return None
         began = time.monotonic()
         saved = self.checkpoints.save(write)

@@ -3,6 +3,7 @@
 import math
 import shlex
 import shutil
+import time
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Protocol
@@ -81,6 +82,7 @@ class Loop:
         self.history = History()
         self._best = job.checkpoints.folder / "best"
         self._checkpoint: Path | None = None
+        self._validation_seconds = math.inf
 
     def run(self, steps: int) -> History:
         self._resume(steps)
@@ -89,8 +91,9 @@ class Loop:
         try:
             while work := self._next(steps):
                 self._validate() if work == "validate" else self._update(steps)
-                stopping = monitor.signal
-                self._checkpoint = self.job.checkpoint(self._write, last=not self._next(steps)) or self._checkpoint
+                stopping, following = monitor.signal, self._next(steps)
+                ahead = self._validation_seconds if following == "validate" else 0
+                self._checkpoint = self.job.checkpoint(self._write, not following, ahead) or self._checkpoint
                 if stopping:
                     standing = self.method.standing(history)
                     raise Stopped(
@@ -135,7 +138,9 @@ class Loop:
         self.job.monitor.advance(self.history.step, figures, self.method.headline)
 
     def _validate(self) -> None:
+        began = time.monotonic()
         history, result = self.history, self.method.validate()
+        self._validation_seconds = time.monotonic() - began
         _require_finite(result.figures)
         history.validations.append({"step": history.step, **result.figures})
         self.job.monitor.record(history.step, result.figures)
