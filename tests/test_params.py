@@ -51,4 +51,4 @@ def test_a_file_of_a_later_format_is_refused(tmp_path):
 
 def test_text_in_a_table_is_no_formula(tmp_path):
     write_csv(tmp_path / "table.csv", [{"=a": "=1+1", "b": " @SUM(A1)", "c": -1.5, "d": "x\r=1"}])
-    assert (tmp_path / "table.csv").read_bytes() == b"'=a,b,c,d\n'=1+1,' @SUM(A1),-1.5,\"x\r=1\"\n"
+    assert (tmp_path / "table.csv").read_bytes() == b'\'=a,b,c,d\n"\'=1+1","\' @SUM(A1)",-1.5,"x\r=1"\n'

@@ -46,8 +46,9 @@ def write_csv(path: Path, rows: Sequence[Mapping[str, Any]], columns: Sequence[s
     path.parent.mkdir(parents=True, exist_ok=True)
     names = list(dict.fromkeys([*columns, *(key for row in rows for key in row)]))
     with path.open("w", encoding="utf-8", newline="") as file:
-        writer = csv.writer(file, lineterminator="\n")
-        writer.writerow(map(inert, names))
+        csv.writer(file, lineterminator="\n").writerow(map(inert, names))
+        # Unquoted, a carriage return or a semicolon could start a new cell.
+        writer = csv.writer(file, lineterminator="\n", quoting=csv.QUOTE_NONNUMERIC)
         writer.writerows([inert(row.get(name)) for name in names] for row in (rounded(row, 6) for row in rows))
 
 

@@ -1,5 +1,6 @@
 """The one place where messages become token ids, for SFT, rollouts, evaluation and prediction alike."""
 
+import re
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from datetime import date
@@ -23,7 +24,7 @@ PLAIN_TEMPLATE = (
     "{% if add_generation_prompt %}{{ 'Assistant:\n' }}{% endif %}"
 )
 # Some templates print today's date, which would give the same run other prompts tomorrow.
-_TEMPLATE_DATE = date(2025, 1, 1)
+_TODAY, _TEMPLATE_DATE = re.compile(r"""strftime_now\(\s*(["'])(.*?)\1\s*\)"""), date(2025, 1, 1)
 
 
 @dataclass(frozen=True)
@@ -37,6 +38,9 @@ class Turn:
 class Chat:
     def __init__(self, tokenizer: Any, template_args: dict[str, Any], max_tokens: int) -> None:
         self.tokenizer, self.template_args, self.max_tokens = tokenizer, template_args, max_tokens
+        tokenizer.chat_template = _TODAY.sub(
+            lambda call: repr(_TEMPLATE_DATE.strftime(call[2])), tokenizer.get_chat_template()
+        )
 
     @classmethod
     def open(cls, source: Source, model: ModelParams, tokenizer_folder: Path | None = None) -> "Chat":
@@ -104,11 +108,10 @@ class Chat:
         return Turn(prompt, [*tokens, self.terminator])
 
     def _render(self, messages: Sequence[Message], generation_prompt: bool) -> str:
-        options = {"strftime_now": _TEMPLATE_DATE.strftime, **self.template_args}
         try:
             return str(
                 self.tokenizer.apply_chat_template(
-                    list(messages), tokenize=False, add_generation_prompt=generation_prompt, **options
+                    list(messages), tokenize=False, add_generation_prompt=generation_prompt, **self.template_args
                 )
             )
         except TemplateError as error:
