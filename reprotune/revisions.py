@@ -13,7 +13,7 @@ def evaluation_at(revision: str, model: str, split: Split) -> Evaluation:
     """`model` may be `released`, for the one that the revision's report chose."""
     try:
         files = DVCFileSystem(rev=None if revision == "workspace" else revision)
-        files.exists("dvc.yaml")  # the revision is opened on first use
+        _ = files.repo  # it opens on first use
     except DvcException as error:
         raise UserError(f"Cannot open {revision}: {error}. `dvc exp list -A` and `git log` list revisions.") from None
 
