@@ -32,7 +32,7 @@ lora:
 sft:
   steps: null # null goes by epochs; 0 skips SFT
   epochs: 2
-  batch_size: 12
+  batch_size: 8
   lr: 1.5e-3 # the peak
   warmup_steps: 5
   decay: linear # none, linear or cosine
@@ -40,7 +40,7 @@ sft:
   eps: 1.0e-8
   weight_decay: 0.0
   clip_norm: 1.0 # of the gradient; null for no clipping
-  validate_every: 44 # steps
+  validate_every: 66 # steps
   validation_rows: 200 # at most
   patience: 3 # stop after this many validations with no new best; null never stops early
 
@@ -48,7 +48,7 @@ save_state:
   choose: best # the SFT checkpoint with the lowest validation loss, or last
 
 grpo:
-  steps: 10 # null goes by epochs; 0 skips GRPO
+  steps: 6 # null goes by epochs; 0 skips GRPO
   epochs: 1
   prompts_per_step: 8
   group_size: 8 # samples of each prompt
@@ -70,7 +70,7 @@ grpo:
   eps: 1.0e-8
   weight_decay: 0.0
   clip_norm: 1.0
-  validate_every: 5 # the step with the best greedy validation score is kept
+  validate_every: 6 # the step with the best greedy validation score is kept
   validation_rows: 200
   patience: null
 
