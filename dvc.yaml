@@ -30,12 +30,14 @@ stages:
       - metrics/report.json: {cache: false}
     plots:
       - metrics/groups.csv: {cache: false, template: bar_horizontal, x: score, y: group, title: Released model by group}
+      - metrics/reliability.csv: {cache: false, template: scatter, x: confidence, y: accuracy, title: Accuracy by stated confidence}
 
   preprocess:
     cmd: python -m stages preprocess
     params: [task, data]
     deps:
       - ${data.path}
+      - task
       - stages/preprocess.py
       - reprotune/data
       - reprotune/tasks
@@ -104,6 +106,7 @@ stages:
       - data/prepared
       - models/state
       - ${model.path}
+      - task
       - stages/grpo.py
       - reprotune/training/grpo.py
       - reprotune/training/advantages.py
@@ -144,6 +147,7 @@ stages:
         - data/prepared
         - ${item}
         - ${model.path}
+        - task
         - stages/evaluate.py
         - reprotune/evaluation.py
         - reprotune/rollouts.py
@@ -212,3 +216,7 @@ plots:
       x: step
       y: {metrics/grpo.csv: kl}
       title: KL to the saved SFT state
+  - phase:
+      x: step
+      y: {metrics/grpo.csv: phase}
+      title: Curriculum phase

@@ -11,6 +11,7 @@ data:
   validation_share: 0.1 # cut from train, for a split that has no file
   test_share: 0.15
   max_rows: null # of train; null keeps all
+  difficulty_column: difficulty # for grpo.curriculum, and for figures by difficulty
 
 model:
   name: HuggingFaceTB/SmolLM2-135M-Instruct # any causal language model on the Hub
@@ -24,7 +25,7 @@ model:
   trust_remote_code: false # true runs the Python code that comes with a model
 
 lora:
-  rank: 16
+  rank: 16 # 0 trains all weights instead, in float32
   alpha: 32
   dropout: 0.0 # in SFT only
   targets: all-linear # or a list, such as [q_proj, v_proj]
@@ -56,6 +57,7 @@ grpo:
   temperature: 1.0
   top_p: 1.0
   scale_advantages: true # divide the centred rewards by the group's spread
+  positive_only: false # true learns from the better replies, and never pushes the worse ones down
   loss: clipped # or importance_sampling
   clip_low: 0.2 # clipped keeps the probability ratio between 1 - clip_low and 1 + clip_high
   clip_high: 0.2
@@ -63,6 +65,8 @@ grpo:
   refill_rounds: 0 # how often a step may draw new prompts to replace groups whose rewards are all equal
   kl_weight: 0.0 # of the penalty for leaving the saved SFT state
   kl_warning: 0.2 # KL per token above which the run warns
+  curriculum_window: 512 # how many of a phase's last episodes its figures rest on
+  curriculum: [] # phases, such as [{mix: {easy: 1}, steps: 20, until_above: {reward: 0.8}}, {mix: {easy: 1, hard: 3}}]
   lr: 2.0e-5 # this and the rest: as in sft
   warmup_steps: 4
   decay: none # with none, raising steps goes on from the end of a finished run
@@ -80,6 +84,9 @@ evaluate:
   max_new_tokens: 32
   temperature: 0.0 # 0 is greedy
   top_p: 1.0
+  pass_at: [] # such as [1, 4]: also draw 4 samples a row, and give pass@1 and pass@4
+  pass_temperature: 0.8 # of those samples
+  pass_rows: null # draw them for this many rows of each split; null for all
 
 gate: # on the validation score; a release that fails it is not uploaded
   min_score: null

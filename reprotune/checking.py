@@ -9,6 +9,7 @@ from reprotune.data.prepare import prepare
 from reprotune.formats.examples import Example, Split
 from reprotune.formats.params import Params
 from reprotune.formats.storage import seed_of
+from reprotune.model.chat import Turn
 from reprotune.model.setup import Setup
 from reprotune.rollouts import grade, playable
 from reprotune.running.credentials import require_hub_token
@@ -23,22 +24,28 @@ def check(params: Params) -> Iterator[str]:
     """Yields findings as they come, and raises at the first fault. No weights are loaded."""
     yield "Params: valid."
     yield _credentials(params)
-    task = open_task(params.task)
-    prepared = prepare(task, params.data, list(params.evaluate.splits))
+    prepared = prepare(open_task(params.task), params.data, list(params.evaluate.splits))
+    prepared.require_fit(params)
+    task = prepared.task
     yield f"Data: {prepared.describe()}"
     train = prepared.examples("train")
-    yield _rewards(task, train[:32])
+    answered = [row for row in train if row.demonstrates]
     setup = Setup.open(params)
+    yield _rewards(setup, task, [row for row in answered if row.answer][:32] or train[:32])
     yield "Model: {name} at {revision}.".format(**setup.origin["base"])
-    yield from _training_tokens(setup, task, train)
+    yield from _training_tokens(setup, task, train, answered)
     splits: list[Split] = list(params.evaluate.splits)
     rows = [row for split in splits for row in prepared.examples(split)[: params.evaluate.max_rows]]
     count, length = _prompts(setup, task, rows, params.evaluate.max_new_tokens, "evaluation rows")
+    again = min(count, len(splits) * (params.evaluate.pass_rows or count))
+    replies = 3 * (count + again * max(params.evaluate.pass_at, default=0))
     yield (
-        f"Evaluation: 3 models on {count} rows, {round(3 * count * length):,} prompt tokens, "
-        f"at most {3 * count * params.evaluate.max_new_tokens:,} sampled."
+        f"Evaluation: 3 models on {count} rows, {round(replies * length):,} prompt tokens, "
+        f"at most {replies * params.evaluate.max_new_tokens:,} sampled."
     )
-    for turn in setup.chat.turns(train[0].messages)[-1:]:
+    for turn in (
+        setup.chat.turns(answered[0].messages)[-1:] if answered else [Turn(setup.chat.prompt(train[0].prompt), [])]
+    ):
         prompt, reply = (setup.chat.tokenizer.decode(tokens) for tokens in (turn.prompt, turn.reply))
         shown = re.sub(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]", lambda found: repr(found[0])[1:-1], f"{prompt}[[{reply}]]")
         yield f"\nOne example, with its trained tokens in [[double brackets]]:\n\n{shown}"
@@ -66,22 +73,27 @@ def _credentials(params: Params) -> str:
     return f"Credentials: the Hub knows this token as {account['name']}."
 
 
-def _rewards(task: Task, examples: Sequence[Example]) -> str:
+def _rewards(setup: Setup, task: Task, examples: Sequence[Example]) -> str:
     def mean_reward(replies: list[str]) -> float:
-        said = [{"role": "assistant", "content": reply} for reply in replies]
-        grades = grade(task, [Transcript(row, [*row.prompt, reply]) for row, reply in zip(examples, said, strict=True)])
+        said = [
+            [*row.prompt, {"role": "assistant", "content": text}] for row, text in zip(examples, replies, strict=True)
+        ]
+        tokens = [setup.chat.turns(messages)[-1].reply for messages in said]
+        grades = grade(task, [Transcript(e, m, tokens=t) for e, m, t in zip(examples, said, tokens, strict=True)])
         return fmean([found.reward for found in grades if found.reward is not None] or [0.0])
 
-    right, empty = mean_reward([row.answer for row in examples]), mean_reward([""] * len(examples))
-    if right <= empty:
+    empty = mean_reward([""] * len(examples))
+    if not examples[0].answer:
+        return f"Reward: it runs, and an empty reply earns {empty:.3g}. The data has no answers to try."
+    if (right := mean_reward([row.answer for row in examples])) <= empty:
         raise UserError(f"The data's own answers earn {right:.3g}, and an empty reply {empty:.3g}. Mend the reward.")
     return f"Reward: the data's own answers earn {right:.3g}, and an empty reply {empty:.3g}."
 
 
-def _training_tokens(setup: Setup, task: Task, train: Sequence[Example]) -> Iterator[str]:
+def _training_tokens(setup: Setup, task: Task, train: Sequence[Example], answered: Sequence[Example]) -> Iterator[str]:
     params, sft, grpo = setup.params, setup.params.sft, setup.params.grpo
-    if sft.steps != 0:
-        rows = demonstrations(setup, train, "training rows")
+    if sft.steps or (sft.steps is None and answered):
+        rows = demonstrations(setup, answered, "training rows")
         steps = schedule.total_steps(sft, len(rows), sft.batch_size)
         batches = (
             schedule.batch(seed_of(params.seed, "sft"), step, len(rows), sft.batch_size) for step in range(steps)

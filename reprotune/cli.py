@@ -2,6 +2,7 @@
 
 import json
 import os
+import shlex
 import sys
 from collections.abc import Iterator
 from contextlib import redirect_stdout
@@ -23,7 +24,55 @@ _PREDICT_AT_ONCE = 256
 
 @app.callback()
 def _describe() -> None:
-    """Inspect and use a reprotune project. To train, run `dvc repro`."""
+    """Make, inspect and use a reprotune project. To train, run `dvc repro`."""
+
+
+@app.command()
+def init(
+    folder: Annotated[Path, Argument(help="A new or empty folder.")],
+    recipe: Annotated[
+        str, Option(help="memory-routing, classify, custom, calibration or reasoning.")
+    ] = "memory-routing",
+    data: Annotated[Path | None, Option(help="Your file, or folder of splits, in place of the recipe's rows.")] = None,
+    reward: Annotated[Path | None, Option(help="For custom: your Python file of reward functions.")] = None,
+    changes: Annotated[
+        list[str] | None, Option("--set-param", "-S", metavar="NAME=VALUE", help="Change a param. May be repeated.")
+    ] = None,
+) -> None:
+    """Make a project: a committed git and DVC repository in which `dvc repro` runs."""
+    from reprotune.projects.creation import create
+
+    create(folder, recipe, data, reward, changes or [])
+    print(f"Made the project. Next: cd {shlex.quote(str(folder))} && dvc repro")
+
+
+@app.command()
+def upgrade(
+    overwrite: Annotated[bool, Option("--overwrite", help="Replace edited pipeline files, keeping FILE.orig.")] = False,
+) -> None:
+    """Accept the installed reprotune in this project. Only the stages whose code has changed will rerun."""
+    from reprotune.projects.upgrading import upgrade_project
+
+    print(*upgrade_project(Path(), overwrite), sep="\n")
+
+
+@app.command()
+def fetch(
+    name: Annotated[str, Argument(help="A data set on the Hub, such as openai/gsm8k.")],
+    folder: Annotated[Path, Argument(help="A new folder, such as data/gsm8k.")],
+    config: Annotated[str | None, Option(help="Which of its configurations.")] = None,
+    revision: Annotated[str | None, Option(help="A commit, branch or tag.")] = None,
+    train: Annotated[str | None, Option(help="Its name for the training split.")] = None,
+    validation: Annotated[str | None, Option(help="The same for validation.")] = None,
+    test: Annotated[str | None, Option(help="The same for test.")] = None,
+) -> None:
+    """Save a Hub data set as files that data.path can name."""
+    from reprotune.data import hub
+    from reprotune.formats.examples import SPLITS
+
+    splits = {ours: theirs for ours, theirs in zip(SPLITS, (train, validation, test), strict=True) if theirs}
+    print(*hub.fetch(name, folder, config, revision, splits), sep="\n")
+    print(f"Next: dvc add {shlex.quote(str(folder))}, and set data.path to it.")
 
 
 @app.command()
@@ -41,7 +90,7 @@ def predict(
     text: Annotated[
         str | None, Argument(help="One input. Without it or --file, each line of standard input is one.")
     ] = None,
-    file: Annotated[Path | None, Option(help="Records in a .jsonl or .json file, or else one text a line.")] = None,
+    file: Annotated[Path | None, Option(help="Records in a data file, or one text a line in a .txt file.")] = None,
     release: Annotated[str, Option(help="A release's folder, or its Hub id.")] = "models/release",
     base: Annotated[str | None, Option(help="The folder of a local base model that has moved.")] = None,
     trust_remote_code: Annotated[bool, Option("--trust-remote-code", help="Run the base model's own code.")] = False,
@@ -52,10 +101,12 @@ def predict(
     if text is not None and file:
         raise UserError("Give a text or --file, not both.")
     if file:
-        sum(1 for _ in read_inputs(file))  # a broken line shows up before the work does
-    inputs: Iterator[tuple[str, Any]] = read_inputs(file) if text is None else iter([("the text", text)])
+        file.stat()  # a wrong name shows up before the model loads
     with redirect_stdout(sys.stderr):
         model = reprotune.load(release, base=base, trust_remote_code=trust_remote_code)
+    if file:
+        sum(1 for _ in read_inputs(file, model.columns))  # and a broken line before the work does
+    inputs: Iterator[tuple[str, Any]] = read_inputs(file, model.columns) if text is None else iter([("the text", text)])
     at_once = 1 if not file and sys.stdin.isatty() else _PREDICT_AT_ONCE
     while batch := list(islice(inputs, at_once)):
         places, given = zip(*batch, strict=True)
@@ -102,7 +153,7 @@ def export(
     from reprotune.model.setup import Setup
     from reprotune.shipping.release import assemble
 
-    assemble(Setup.open(load_params(params)), adapter, folder, evidence=None)
+    assemble(Setup.open(load_params(params)), adapter, folder, params.parent / "data/prepared", findings=None)
     print(f"Exported to {folder}.")
 
 

@@ -1,11 +1,21 @@
 """How commands end: a mistake gives one message and a non-zero exit, and only a bug gives a traceback."""
 
 import errno
+import os
+import re
 import sys
 from collections.abc import Iterator
 from contextlib import contextmanager
 
 from reprotune import UserError
+
+
+def without_secrets(text: str) -> str:
+    """For messages of users' own code, where a client library may quote its key."""
+    for name, value in os.environ.items():
+        if len(value) >= 8 and re.search("KEY|TOKEN|SECRET|PASSWORD", name.upper()):
+            text = text.replace(value, "***")
+    return text
 
 
 @contextmanager

@@ -1,15 +1,15 @@
 """Bootstrap intervals for a mean score, and for the difference between two models on the same rows."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
 
 import numpy as np
 
 from reprotune import UserError
+from reprotune.formats.predictions import Scores, graded
 
 MIN_ROWS = 10  # with fewer, a bootstrap interval is too narrow to support a verdict
 _RESAMPLES = 10_000
-Scores = Mapping[str, float]  # by example id
 
 
 @dataclass(frozen=True)
@@ -46,7 +46,11 @@ def paired_interval(before: Scores, after: Scores) -> Interval:
             f"{len(before.keys() & after.keys())} are in both), so their scores cannot be compared. "
             "Evaluate both with the same data.*, model.max_tokens and evaluate.max_rows."
         )
-    return mean_interval([after[row] - before[row] for row in sorted(before)])
+    return mean_interval(graded({row: change(before[row], after[row]) for row in sorted(before)}))
+
+
+def change(before: float | None, after: float | None) -> float | None:
+    return None if before is None or after is None else after - before
 
 
 def verdict(gain: Interval) -> str:

@@ -9,7 +9,7 @@ from reprotune.backends.protocol import Backend, Datum, Request, Sampling
 from reprotune.formats.examples import Example
 from reprotune.formats.storage import seed_of
 from reprotune.model.chat import Chat
-from reprotune.tasks.protocol import Episode, Grade, Task, Transcript
+from reprotune.tasks.protocol import AT_THE_END, Episode, Grade, Task, Transcript
 
 MAX_TURNS = 64
 
@@ -39,12 +39,17 @@ class _Game:
     def __post_init__(self) -> None:
         self.messages = list(self.episode.start())
 
+    @property
+    def tokens(self) -> list[int]:
+        return [token for turn in self.turns for token in turn.reply]
+
 
 @dataclass(frozen=True)
 class Player:
     backend: Backend
     chat: Chat
     task: Task
+    progress: tuple[int, int] = AT_THE_END
 
     def play(self, examples: Sequence[Example], group_size: int, sampling: Sampling, seed: int) -> list[list[Rollout]]:
         """A group of graded episodes for each example. An episode's luck depends on `seed` and its example alone."""
@@ -56,7 +61,8 @@ class Player:
         while live := [game for game in games if not game.over]:
             self._take_turn(live, sampling)
         transcripts = [
-            Transcript(game.example, game.messages, game.truncated, game.episode.outcome()) for game in games
+            Transcript(game.example, game.messages, game.truncated, game.episode.outcome(), game.tokens, self.progress)
+            for game in games
         ]
         played = zip(transcripts, games, grade(self.task, transcripts), strict=True)
         rollouts = [Rollout(transcript, game.turns, found) for transcript, game, found in played]
@@ -90,9 +96,10 @@ def grade(task: Task, transcripts: list[Transcript]) -> list[Grade]:
     except Exception as error:
         culprit = next((transcript for transcript in transcripts if _fails_alone(task, transcript)), None)
         where = _name(culprit) if culprit else f"a batch that starts with {_name(transcripts[0])}"
-        raise UserError(f"The reward failed on {where}: {error!r}. Mend it, or return None there.") from None
+        cause = error if isinstance(error, UserError) else repr(error)
+        raise UserError(f"The reward failed on {where}: {cause}. Mend it, or return None there.") from None
     for transcript, found in zip(transcripts, grades, strict=True):
-        if not all(map(math.isfinite, [found.reward or 0, found.score, *found.parts.values()])):
+        if not all(map(math.isfinite, [found.reward or 0, found.score or 0, *found.parts.values()])):
             raise UserError(f"The reward is not finite on {_name(transcript)}: {found}. Return None for no verdict.")
     return grades
 

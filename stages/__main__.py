@@ -7,9 +7,16 @@ import typer
 from dotenv import load_dotenv
 
 from reprotune.exits import plain_errors
+from reprotune.formats.fingerprints import require_accepted
 from stages import project
 
 app = typer.Typer(no_args_is_help=True, add_completion=False, pretty_exceptions_enable=False, rich_markup_mode=None)
+
+
+@app.callback()
+def _check_library(context: typer.Context) -> None:
+    """The stages of the pipeline."""
+    require_accepted(str(context.invoked_subcommand))
 
 
 @app.command()

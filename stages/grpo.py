@@ -10,4 +10,4 @@ def run(params: Params) -> None:
     with job(params, "grpo") as running:
         output = project.fresh(project.GRPO)
         history, figures = train_grpo(Setup.open(params), project.PREPARED, project.STATE, output, running)
-    write_metrics("grpo", history, figures, ["reward", "kl", "useful_groups"], "validation_score")
+    write_metrics("grpo", history, figures, ["reward", "kl", "useful_groups", "phase"], "validation_score")

@@ -9,5 +9,5 @@ from stages import project
 def run(params: Params) -> None:
     findings = Findings.restored(read_versioned(project.FINDINGS))
     adapter = project.GRPO if findings.chosen == "grpo" else project.STATE
-    assemble(Setup.open(params), adapter, project.fresh(project.RELEASE), (findings, project.PREPARED))
+    assemble(Setup.open(params), adapter, project.fresh(project.RELEASE), project.PREPARED, findings)
     print(f"The release is in {project.RELEASE}. Try it with `reprotune predict TEXT`.")

@@ -10,10 +10,12 @@ from stages import project
 def run(params: Params) -> None:
     models = {name: read_evaluations(project.predictions(name)) for name in project.ADAPTERS}
     training = read_versioned(project.GRPO / "training.json")
-    findings = weigh(open_task(params.task), models, project.PREPARED, training, params.gate)
+    findings = weigh(open_task(params.task, project.PREPARED), models, project.PREPARED, training, params.gate)
     curves = {stage: [row for path in project.curves(stage) for row in read_figures(path)] for stage in ("sft", "grpo")}
     write_versioned(project.FINDINGS, findings.stored())
     write_json(project.METRICS / "report.json", findings.figures())
     write_csv(project.METRICS / "groups.csv", breakdown(models, findings), ["group", "rows", "score"])
+    released = models[findings.chosen][findings.split]
+    write_csv(project.METRICS / "reliability.csv", released.reliability, ["confidence", "accuracy", "rows"])
     (project.METRICS / "report.html").write_text(render_page(findings, models, curves), "utf-8", newline="\n")
     print(*findings.sentences(), f"The whole report is in {project.METRICS / 'report.html'}.", sep="\n")

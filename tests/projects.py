@@ -16,6 +16,7 @@ from tests.runs import SMALL, merged
 _COPIED = [
     "reprotune",
     "stages",
+    "task",
     "models/start",
     "dvc.yaml",
     "params.yaml",
@@ -29,10 +30,7 @@ _GIT = {
     for who in ("AUTHOR", "COMMITTER")
     for what, value in (("NAME", "tests"), ("EMAIL", "tests@example.invalid"))
 }
-PROGRAMS = {
-    "dvc": [sys.executable, "-m", "dvc"],
-    "reprotune": [sys.executable, "-c", "from reprotune.cli import main; main()"],
-}
+PROGRAMS = {"dvc": ["-m", "dvc"], "reprotune": ["-c", "from reprotune.cli import main; main()"]}
 LEARNS = {
     "sft": {"steps": 40, "batch_size": 8, "validate_every": 20},
     "data": {"path": "data/rows.jsonl"},
@@ -41,8 +39,8 @@ LEARNS = {
 
 
 class Project:
-    def __init__(self, folder):
-        self.folder = folder
+    def __init__(self, folder, python=sys.executable):
+        self.folder, self.python = folder, python
 
     @classmethod
     def create(cls, folder, **changes):
@@ -72,10 +70,10 @@ class Project:
 
     def start(self, command, **options):
         program, *arguments = command.split() if isinstance(command, str) else command
-        path = f"{Path(sys.executable).parent}{os.pathsep}{os.environ['PATH']}"
+        path = f"{Path(self.python).parent}{os.pathsep}{os.environ['PATH']}"
         environment = os.environ | _GIT | {"PATH": path, "DVC_SITE_CACHE_DIR": str(self.folder.parent / "dvc-site")}
         streams = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "stderr": subprocess.STDOUT} | options
-        line = [*PROGRAMS.get(program, [program]), *arguments]
+        line = [self.python, *PROGRAMS[program], *arguments] if program in PROGRAMS else [program, *arguments]
         return subprocess.Popen(line, cwd=self.folder, env=environment, text=True, start_new_session=True, **streams)
 
     def run(self, command, fails=False, typed="", **options):

@@ -69,15 +69,15 @@ def adapter_bytes(folder):
 
 
 class Run:
-    def __init__(self, folder, model, rows=120):
-        self.folder, self.model = folder, model
-        self.data = tiny.write_jsonl(folder / "rows.jsonl", tiny.records(rows))
+    def __init__(self, folder, model, rows=None, **changes):
+        self.folder, self.model, self.changes = folder, model, changes
+        self.data = tiny.write_jsonl(folder / "rows.jsonl", rows or tiny.records(120))
         self.prepared, self.state = folder / "prepared", folder / "state"
         params = self.params()
         prepare(open_task(params.task), params.data, ["validation"]).write(self.prepared)
 
     def params(self, **changes):
-        return params_for(self.model, **merged({"data": {"path": str(self.data)}}, changes))
+        return params_for(self.model, **merged(merged({"data": {"path": str(self.data)}}, self.changes), changes))
 
     def setup(self, **changes):
         return Setup.open(self.params(**changes))
@@ -112,6 +112,6 @@ class Run:
         """A GRPO method outside its loop, to look at single steps."""
         setup, backend = self.setup(**changes), backend_for(self.model, adapter, **changes)
         backend.freeze_reference()
-        player = Player(backend, setup.chat, task or open_task(setup.params.task))
+        player = Player(backend, setup.chat, task or open_task(setup.params.task, self.prepared))
         rows = read_split(self.prepared, "train")
         return Grpo(player, setup.params.grpo, 0, rows, rows[:4], Monitor("grpo", io.StringIO(), None, []))

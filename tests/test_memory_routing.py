@@ -7,7 +7,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from reprotune import UserError
-from reprotune.tasks import labels
+from reprotune.tasks.classify import labels
 from reprotune.tasks.memory_routing import CATEGORIES, MemoryRouting
 from reprotune.tasks.protocol import Transcript
 from tests import tiny
@@ -22,7 +22,7 @@ def full(names):
 
 
 def rewards(reply, gold):
-    return [MemoryRouting(kind).grade_reply(reply, frozenset(gold)).reward for kind in ("f1", "composite")]
+    return [MemoryRouting(reward=kind).grade_reply(reply, frozenset(gold)).reward for kind in ("f1", "composite")]
 
 
 @pytest.mark.parametrize(
@@ -121,7 +121,7 @@ def test_summary_figures():
         )
         for reply, gold, metadata in rows
     ]
-    summary = task.summarize(transcripts)
+    summary = task.summarize(transcripts, task.grade(transcripts))
     groups = {row["group"]: row for row in summary.breakdown}
     assert summary.metrics == {"exact": 0.5, "any": 1.0}
     assert (groups["company.brand_core"]["precision"], groups["company.brand_core"]["recall"]) == (0.5, 1.0)

@@ -73,7 +73,7 @@ def test_pitfall_22_every_module_that_a_stage_imports_is_a_dep(finished):
 
 
 def test_pitfall_22_editing_a_reward_reruns_grpo_and_evaluation_but_not_sft(project):
-    task = project.folder / "reprotune/tasks/memory_routing.py"
+    task = project.folder / "reprotune/tasks/classify/task.py"
     task.write_text(task.read_text().replace("FORMAT_FAILURE = -1.0", "FORMAT_FAILURE = -5.0"))
     output = project.run("dvc repro grpo")
     assert stages_run(output) == ["preprocess", "grpo"]

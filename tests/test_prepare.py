@@ -56,7 +56,8 @@ def test_every_dropped_row_is_counted_by_cause(tmp_path):
 )
 def test_other_ways_to_save_a_file_give_the_same_rows(tmp_path, text):
     (tmp_path / "other.json").write_bytes(text.encode())
-    assert prepared(tmp_path / "other.json") == prepared(tiny.write_jsonl(tmp_path / "clean.jsonl", ROWS))
+    other, clean = prepared(tmp_path / "other.json"), prepared(tiny.write_jsonl(tmp_path / "clean.jsonl", ROWS))
+    assert (other.examples("train"), other.counts()) == (clean.examples("train"), clean.counts())
 
 
 @pytest.mark.parametrize(

@@ -35,7 +35,7 @@ def release(trained, scored, tmp_path):
     def build(name="release", gate=None, **changes):
         training = {"steps": 0, "trend": None, "causes": []}
         findings = weigh(MemoryRouting(), scored, trained.prepared, training, GateParams(min_score=gate))
-        assemble(trained.setup(**changes), trained.state, tmp_path / name, (findings, trained.prepared))
+        assemble(trained.setup(**changes), trained.state, tmp_path / name, trained.prepared, findings)
         build.findings = findings
         return tmp_path / name
 

@@ -60,7 +60,7 @@ def tokenizer(template=CHATML, eos="<|end|>"):
 
 def save_model(folder, kind="llama", template=CHATML, seed=0, **changes):
     ids = {"vocab_size": 768, "bos_token_id": 0, "eos_token_id": 2, "pad_token_id": 2, "tie_word_embeddings": False}
-    config = AutoConfig.for_model(kind, **ids, initializer_range=0.1, **SHAPES.get(kind, _SHAPE) | changes)
+    config = AutoConfig.for_model(kind, initializer_range=0.1, **ids | SHAPES.get(kind, _SHAPE) | changes)
     torch.manual_seed(seed)
     model = AutoModelForCausalLM.from_config(config)
     with torch.no_grad():

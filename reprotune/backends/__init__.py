@@ -8,7 +8,7 @@ from reprotune.model.source import Source
 
 
 def open_backend(params: Params, source: Source, adapter: Path | None, train: bool = False) -> Backend:
-    """The base model with `adapter`'s weights. Without one it is the bare model or, to train, a new LoRA."""
+    """The base model with `adapter`'s weights. Without one it is the bare model or, to train, a new start."""
     from reprotune.backends.local.backend import LocalBackend
     from reprotune.backends.local.loading import load_model
 

@@ -84,7 +84,7 @@ class Backend(Protocol):
         """Make today's weights the ones that `logprobs(reference=True)` uses."""
 
     def export(self, folder: Path) -> None:
-        """Write the weights as a PEFT adapter."""
+        """Write the weights as a PEFT adapter or, where all of them train, as a transformers model."""
 
     def save(self, folder: Path) -> None:
         """Write what `export` does, and the optimiser's state."""

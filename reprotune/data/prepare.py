@@ -1,28 +1,58 @@
 """Validate, deduplicate and split records, and count every row that is left out."""
 
 import json
+import tempfile
+import weakref
+from array import array
 from collections import Counter
-from dataclasses import dataclass, field
+from collections.abc import Iterator
 from pathlib import Path
 
 from reprotune import UserError
+from reprotune.data.limits import MAX_ROW, TOO_LONG
 from reprotune.data.reading import read_records, split_files
 from reprotune.formats.examples import SPLITS, Example, Split
-from reprotune.formats.params import DataParams
+from reprotune.formats.params import DataParams, Params
+from reprotune.formats.records import Record, column_key, fields, folded, text_of
 from reprotune.formats.storage import Row, digest, digest_files, write_versioned
+from reprotune.tasks.curriculum import FACTS, check_phases
 from reprotune.tasks.protocol import Dropped, Task
 
+_encode = json.JSONEncoder(default=str).encode
 
-@dataclass
+
 class Prepared:
-    """`splits` holds examples by id."""
+    """Examples wait in a temporary file, so that memory holds only their ids. `splits` gives each one's number."""
 
-    splits: dict[Split, dict[str, Example]] = field(default_factory=lambda: {split: {} for split in SPLITS})
-    dropped: Counter[str] = field(default_factory=Counter)
-    oddities: Counter[str] = field(default_factory=Counter)
+    def __init__(self, task: Task, inferred: Row) -> None:
+        self.task, self.inferred = task, inferred
+        self.splits: dict[Split, dict[str, int]] = {split: {} for split in SPLITS}
+        self.dropped, self.oddities = Counter[str](), Counter[str]()
+        self.answered = Counter[Split]()
+        self.seen: dict[str, set[str]] = {fact: set() for fact in FACTS}  # in train
+        self._spool = tempfile.TemporaryFile()  # noqa: SIM115
+        self._offsets, self._answers = array("q", [0]), array("q")
+        weakref.finalize(self, self._spool.close)
+
+    def add(self, example: Example, split: Split) -> bool:
+        """Returns whether the example was new."""
+        earlier = next((name for name, rows in self.splits.items() if example.id in rows), None)
+        if earlier == split:
+            same = self._answers[self.splits[split][example.id]] == hash(example.expected)
+            self.dropped["duplicate" if same else "duplicate with another answer"] += 1
+        elif earlier:
+            self.dropped[f"also in {earlier}"] += 1
+        else:
+            self.splits[split][example.id] = len(self._answers)
+            self._answers.append(hash(example.expected))
+            self._offsets.append(self._offsets[-1] + self._spool.write(_line_of(example)))
+            self.answered[split] += example.demonstrates
+            for fact in example.facts.keys() & FACTS if split == "train" else ():
+                self.seen[fact].add(example.facts[fact])
+        return not earlier
 
     def examples(self, split: Split) -> list[Example]:
-        return [example for _, example in sorted(self.splits[split].items())]
+        return [Example(**json.loads(line)) for line in self._lines(split)]
 
     def counts(self) -> Row:
         return {
@@ -32,47 +62,68 @@ class Prepared:
 
     def describe(self) -> str:
         lines = [", ".join(f"{len(rows)} {split}" for split, rows in self.splits.items()) + " rows."]
+        lines += [f"Inferred task.{name}: {json.dumps(value)[:300]}." for name, value in self.inferred.items()]
         lines += [f"Dropped {count}: {cause}." for cause, count in sorted(self.dropped.items())]
         lines += [f"Kept {count} with {oddity}." for oddity, count in sorted(self.oddities.items())]
         return "\n".join(lines)
+
+    def require_fit(self, params: Params) -> None:
+        """Refuse now what a later stage would refuse only after long work."""
+        if params.grpo.steps != 0:
+            check_phases(params.grpo.curriculum, *self.seen.values())
+        elif params.sft.steps != 0 and not self.answered["train"]:
+            raise UserError("No row has an answer for SFT, and grpo.steps is 0. Set task.answer_column, or grpo.steps.")
 
     def write(self, folder: Path) -> None:
         folder.mkdir(parents=True, exist_ok=True)
         paths = [folder / f"{split}.jsonl" for split in SPLITS]
         for split, path in zip(SPLITS, paths, strict=True):
-            with path.open("w", encoding="utf-8", newline="\n") as file:
-                file.writelines(json.dumps(vars(example)) + "\n" for example in self.examples(split))
-        write_versioned(folder / "manifest.json", {"hash": digest_files(paths)})
+            with path.open("wb") as file:
+                file.writelines(self._lines(split))
+        inferred = {"inferred": self.inferred} if self.inferred else {}
+        write_versioned(folder / "manifest.json", {"hash": digest_files(paths), **inferred})
+
+    def _lines(self, split: Split) -> Iterator[bytes]:
+        self._spool.flush()
+        file, rows = self._spool.raw, self.splits[split]
+        for number in map(rows.get, sorted(rows)):
+            assert number is not None
+            file.seek(start := self._offsets[number])
+            yield file.read(self._offsets[number + 1] - start) or b""
 
 
 def prepare(task: Task, data: DataParams, needed: list[Split]) -> Prepared:
     """A row's split depends on its content alone, so adding or reordering rows never moves an old one."""
-    files, prepared = split_files(Path(data.path)), Prepared()
+    files, place = split_files(Path(data.path)), ""
     shares = {"test": data.test_share, "validation": data.validation_share}
-    # Held-out files come first, so that a leaked row stays held out.
-    for given in (split for split in reversed(SPLITS) if split in files):
-        for place, record in read_records(files[given]):
-            try:
-                example = _identified(task.example(record))
-            except Dropped as cause:
-                prepared.dropped[str(cause)] += 1
-                continue
-            except UserError as error:
-                raise UserError(f"{place}: {error}.") from None
-            split = given if given != "train" else _split_by_hash(example.id, shares, files)
-            earlier = next((name for name, rows in prepared.splits.items() if example.id in rows), None)
-            if earlier is None:
-                prepared.splits[split][example.id] = example
-                prepared.oddities.update(task.oddities(record))
-            elif earlier != split:
-                prepared.dropped[f"also in {earlier}"] += 1
-            else:
-                same = prepared.splits[split][example.id].answer == example.answer
-                prepared.dropped["duplicate" if same else "duplicate with another answer"] += 1
-    if data.max_rows and (surplus := prepared.examples("train")[data.max_rows :]):
-        prepared.dropped["over data.max_rows"] = len(surplus)
-        for example in surplus:
-            del prepared.splits["train"][example.id]
+
+    def records(*splits: Split) -> Iterator[Record]:
+        nonlocal place
+        for split in splits:
+            for here, record in read_records(files[split], task.columns):
+                place = here
+                yield record
+                place = ""  # the readers name their own
+
+    try:
+        prepared = Prepared(*task.fitted(records(*files)))
+        place = ""
+        # Held-out files come first, so that a leaked row stays held out.
+        for given in (split for split in reversed(SPLITS) if split in files):
+            for record in records(given):
+                try:
+                    example = _example(prepared.task, record, data)
+                except Dropped as cause:
+                    prepared.dropped[str(cause)] += 1
+                    continue
+                if prepared.add(example, given if given != "train" else _split_by_hash(example.id, shares, files)):
+                    prepared.oddities.update(prepared.task.oddities(record, example))
+    except UserError as error:
+        raise UserError(f"{place}: {error}." if place else str(error)) from None
+    train = prepared.splits["train"]
+    if data.max_rows and len(train) > data.max_rows:
+        prepared.dropped["over data.max_rows"] = len(train) - data.max_rows
+        prepared.splits["train"] = {identity: train[identity] for identity in sorted(train)[: data.max_rows]}
     for split in ("train", *needed):
         if not prepared.splits[split]:
             remedy = "Add rows" if split == "train" or split in files else f"Add rows, or raise data.{split}_share"
@@ -80,14 +131,42 @@ def prepare(task: Task, data: DataParams, needed: list[Split]) -> Prepared:
     return prepared
 
 
-def _identified(example: Example) -> Example:
-    """The id omits the system message, case and spacing, so a reworded instruction keeps rows in their splits."""
-    said = [" ".join(str(m["content"]).casefold().split()) for m in example.prompt if m["role"] != "system"]
-    try:
-        json.dumps(example.messages, ensure_ascii=False).encode()
-    except UnicodeEncodeError:
-        raise UserError("it holds half of an escaped character, such as a cut-off emoji. Remove it") from None
-    return Example(example.messages, example.facts, digest(said))
+def _example(task: Task, record: Record, data: DataParams) -> Example:
+    row = fields(record)
+    if all(value is None or value == "" for value in row.values()):
+        raise Dropped("empty row")
+    example, facts = task.example(record), {}
+    for fact, key in zip(FACTS, (column_key(data.difficulty_column), "domain"), strict=True):
+        if isinstance(value := row.get(key), str | int | float) and (text := folded(text_of(value, key))):
+            facts[fact] = text
+    return Example(example.messages, example.facts | facts, _identity(example, task.system))
+
+
+def _identity(example: Example, instruction: str | None) -> str:
+    """A hash of the prompt without case, spacing or the task's instruction.
+
+    A row's own system message tells rows apart, and leaves alone the last digits, which decide the split.
+    """
+    said, own = [], ""
+    for message in example.prompt:
+        if message["role"] == "system":
+            own += message["content"].removeprefix(instruction or "").strip()
+        else:
+            said.append(" ".join(str(message["content"]).casefold().split()))
+    identity = digest(said)
+    return digest([folded(own), identity])[:8] + identity[8:] if own else identity
+
+
+def _line_of(example: Example) -> bytes:
+    line = _encode(vars(example))
+    if "\\ud" in line:
+        try:
+            json.dumps(vars(example), ensure_ascii=False, default=str).encode()
+        except UnicodeEncodeError:
+            raise UserError("it holds half of an escaped character, such as a cut-off emoji. Remove it") from None
+    if len(line) > MAX_ROW and sum(len(message["content"]) for message in example.messages) > MAX_ROW:
+        raise UserError(TOO_LONG.rstrip("."))
+    return f"{line}\n".encode()
 
 
 def _split_by_hash(identity: str, shares: dict[str, float], files: dict[Split, Path]) -> Split:

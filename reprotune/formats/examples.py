@@ -1,11 +1,13 @@
 """Prepared examples: what `preprocess` writes and every later stage reads."""
 
 import json
+from collections.abc import Iterator
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, Literal
 
 from reprotune.formats.storage import read_versioned
+from reprotune.formats.task_params import TaskParams
 
 Message = dict[str, Any]
 Split = Literal["train", "validation", "test"]
@@ -32,13 +34,35 @@ class Example:
     def answer(self) -> str:
         return last_said(self.messages[-1:], "assistant")
 
+    @property
+    def expected(self) -> str:
+        """What a reply is held to, for people to read."""
+        return str(self.facts.get("expected", self.answer))
+
+    @property
+    def demonstrates(self) -> bool:
+        return any(map(is_demonstration, self.messages[1:]))
+
+
+def is_demonstration(message: Message) -> bool:
+    return bool(message["role"] == "assistant" and message.get("weight", 1))
+
 
 def last_said(messages: list[Message], role: str) -> str:
     return next((str(message["content"]) for message in reversed(messages) if message["role"] == role), "")
 
 
 def read_split(prepared: Path, split: Split) -> list[Example]:
+    return list(stream_split(prepared, split))
+
+
+def stream_split(prepared: Path, split: Split) -> Iterator[Example]:
     """A split's examples, ordered by id, so that any leading slice is an unbiased sample."""
     read_versioned(prepared / "manifest.json")
     with (prepared / f"{split}.jsonl").open(encoding="utf-8") as lines:
-        return [Example(**json.loads(line)) for line in lines]
+        yield from (Example(**json.loads(line)) for line in lines)
+
+
+def settled(task: TaskParams, prepared: Path) -> TaskParams:
+    """The task's params, with the ones that `preprocess` has inferred from the data filled in."""
+    return task.model_copy(update=read_versioned(prepared / "manifest.json").get("inferred", {}))

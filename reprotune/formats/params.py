@@ -1,29 +1,22 @@
 """The types and limits of `params.yaml`. That file explains each param."""
 
 import difflib
+from collections.abc import Iterator
 from pathlib import Path
-from typing import Annotated, Any, Literal
+from typing import Annotated, Any, Literal, get_args
 
-from pydantic import BaseModel, ConfigDict, Field, NonNegativeFloat, NonNegativeInt, PositiveFloat, PositiveInt
+from pydantic import BaseModel, Field, NonNegativeFloat, NonNegativeInt, PositiveFloat, PositiveInt
 from pydantic import ValidationError as PydanticError
 from pydantic_core import ErrorDetails
 from ruamel.yaml import YAML
 from ruamel.yaml.error import YAMLError
 
 from reprotune import UserError
+from reprotune.formats.task_params import MemoryRoutingParams, Phase, Section, TaskParams
 
 Share = Annotated[float, Field(ge=0, lt=1)]
 TopP = Annotated[float, Field(gt=0, le=1)]
 RepoId = Annotated[str, Field(pattern=r"^\w[\w.-]*/\w[\w.-]*$")]
-
-
-class Section(BaseModel):
-    model_config = ConfigDict(extra="forbid", frozen=True, strict=True, allow_inf_nan=False)
-
-
-class TaskParams(Section):
-    name: Literal["memory-routing"] = "memory-routing"
-    reward: Literal["f1", "composite"] = "f1"
 
 
 class DataParams(Section):
@@ -31,6 +24,7 @@ class DataParams(Section):
     validation_share: Annotated[float, Field(gt=0, lt=0.5)] = 0.1
     test_share: Annotated[float, Field(ge=0, lt=0.5)] = 0.1
     max_rows: PositiveInt | None = None
+    difficulty_column: str = "difficulty"
 
 
 class ModelParams(Section):
@@ -46,7 +40,7 @@ class ModelParams(Section):
 
 
 class LoraParams(Section):
-    rank: PositiveInt = 16
+    rank: NonNegativeInt = 16
     alpha: PositiveFloat = 32
     dropout: Share = 0.0
     targets: Literal["all-linear"] | Annotated[list[str], Field(min_length=1)] = "all-linear"
@@ -84,6 +78,7 @@ class GrpoParams(TrainingParams):
     temperature: PositiveFloat = 1.0
     top_p: TopP = 1.0
     scale_advantages: bool = True
+    positive_only: bool = False
     loss: Literal["importance_sampling", "clipped"] = "clipped"
     clip_low: Share = 0.2
     clip_high: NonNegativeFloat = 0.2
@@ -91,6 +86,8 @@ class GrpoParams(TrainingParams):
     refill_rounds: NonNegativeInt = 0
     kl_weight: NonNegativeFloat = 0.0
     kl_warning: PositiveFloat = 0.2
+    curriculum: list[Phase] = []
+    curriculum_window: PositiveInt = 512
 
 
 class EvaluateParams(Section):
@@ -99,6 +96,9 @@ class EvaluateParams(Section):
     max_new_tokens: PositiveInt = 32
     temperature: NonNegativeFloat = 0.0
     top_p: TopP = 1.0
+    pass_at: list[PositiveInt] = []
+    pass_temperature: PositiveFloat = 0.8
+    pass_rows: PositiveInt | None = None
 
 
 class GateParams(Section):
@@ -127,7 +127,7 @@ class RuntimeParams(Section):
 class Params(Section):
     seed: NonNegativeInt = 0
     backend: Literal["local"] = "local"
-    task: TaskParams = TaskParams()
+    task: TaskParams = MemoryRoutingParams()
     data: DataParams = DataParams()
     model: ModelParams = ModelParams()
     lora: LoraParams = LoraParams()
@@ -152,21 +152,60 @@ def read_yaml(path: Path) -> Any:
 
 
 def load_params(path: Path) -> Params:
+    return parse_params(read_yaml(path), str(path))
+
+
+def parse_params(content: Any, name: str) -> Params:
     try:
-        params = Params.model_validate(read_yaml(path))
+        params = Params.model_validate(content)
+        problems = list(_conflicts(params))
     except PydanticError as error:
-        raise UserError(f"{path}: " + f"\n{path}: ".join(map(_explain, error.errors()))) from None
-    if "validation" not in params.evaluate.splits:
-        raise UserError(f"{path}: evaluate.splits must include validation, on which the released model is chosen.")
+        problems = list(dict.fromkeys(map(_explain, error.errors())))
+    if problems:
+        raise UserError("\n".join(f"{name}: {problem}" for problem in problems))
     return params
 
 
+def _conflicts(params: Params) -> Iterator[str]:
+    if "validation" not in params.evaluate.splits:
+        yield "evaluate.splits must include validation, on which the released model is chosen."
+    if params.lora.rank == 0 and params.model.dtype == "bfloat16":
+        yield "lora.rank 0 trains all weights, whose small updates bfloat16 would round away. Set model.dtype to auto."
+    if params.lora.rank == 0 and params.release.merge:
+        yield "lora.rank 0 releases a whole model, so there is nothing to merge. Set release.merge to false."
+    for number, phase in enumerate(phases := params.grpo.curriculum, 1):
+        where = f"grpo.curriculum, phase {number},"
+        if number < len(phases) and not phase.ends:
+            yield f"{where} never ends. Give it steps, until_above or until_below."
+        if number == len(phases) and phase.ends:
+            yield f"{where} is the last, and lasts until grpo.steps. Remove its steps and bounds."
+        if number == 1 and phase.worst_domains:
+            yield f"{where} has no earlier phase in which to find the worst domains. Put one before it."
+
+
 def _explain(problem: ErrorDetails) -> str:
-    name = ".".join(map(str, problem["loc"][:2])) or "the file"
+    names = list(_names(Params))
+    # Beside params, pydantic's path holds the types that it tried: `task`, `classify`, `labels`, `list[str]`.
+    path = [str(part) for part in problem["loc"]]
+    task = path.pop(1) if path[:1] == ["task"] and len(path) > 1 else None
+    name = ".".join(part for part in path if part.isdigit() or any(part in n.split(".") for n, _ in names))
     if problem["type"] == "extra_forbidden":
-        known = Params().model_dump()
-        names = [*known, *(f"{top}.{key}" for top, keys in known.items() if isinstance(keys, dict) for key in keys)]
-        return f"{name} is not a param. Did you mean {difflib.get_close_matches(name, names, 1, 0)[0]}?"
-    if problem["type"] == "string_pattern_mismatch" and name == "push.repos":
-        return f"{name} holds {problem['input']!r}. Write each repository as owner/name."
-    return f"{name} is {problem['input']!r}. {problem['msg']}."
+        name, fitting = ".".join(path), [known for known, owner in names if owner in (None, task)]
+        nearest = difflib.get_close_matches(name, fitting, 1, 0)[0]
+        return f"{name} is not a param{f' of {task}' if task else ''}. Did you mean {nearest}?"
+    if problem["type"] == "union_tag_invalid":
+        return f"task.name is {problem['ctx']['tag']!r}. Choose from {problem['ctx']['expected_tags']}."
+    if problem["type"] == "string_pattern_mismatch" and name.startswith("push.repos"):
+        return f"push.repos holds {problem['input']!r}. Write each repository as owner/name."
+    return f"{name or 'the file'} is {problem['input']!r}. {problem['msg'].removeprefix('Value error, ')}."
+
+
+def _names(kind: Any, prefix: str = "", task: str | None = None) -> Iterator[tuple[str, str | None]]:
+    """Every param's dotted name, with the task that it belongs to, if any."""
+    if isinstance(kind, type) and issubclass(kind, BaseModel):
+        task = kind.model_fields["name"].default if prefix == "task." else task
+        for name, field in kind.model_fields.items():
+            yield prefix + name, task
+            yield from _names(field.annotation, f"{prefix}{name}.", task)
+    for inner in get_args(kind):
+        yield from _names(inner, prefix, task)

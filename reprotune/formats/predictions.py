@@ -1,12 +1,25 @@
 """What `evaluate` keeps of a model: every prediction, and the task's figures."""
 
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 from statistics import fmean
 
+from reprotune import UserError
 from reprotune.formats.examples import Message, Split, last_said
 from reprotune.formats.storage import Row, read_versioned, rounded, write_versioned
+
+Scores = Mapping[str, float | None]  # by example id; None where the reward gave no verdict
+
+
+def graded(scores: Scores) -> list[float]:
+    if found := [score for score in scores.values() if score is not None]:
+        return found
+    raise UserError(f"The reward returned None for all {len(scores)} held-out replies, so there is no score. Mend it.")
+
+
+def mean_score(scores: Scores) -> float:
+    return fmean(graded(scores))
 
 
 @dataclass(frozen=True)
@@ -14,12 +27,14 @@ class Prediction:
     id: str
     messages: list[Message]
     expected: str
-    score: float
+    score: float | None
     reward: float | None
     truncated: bool
     outcome: Row
     prompt_tokens: int
     sampled_tokens: int
+    parts: dict[str, float] = field(default_factory=dict)
+    passes: int | None = None  # among the samples for pass@k, if any were drawn
 
     @property
     def asked(self) -> str:
@@ -37,14 +52,15 @@ class Evaluation:
     predictions: list[Prediction]
     metrics: dict[str, float]
     breakdown: list[Row]
+    reliability: list[Row] = field(default_factory=list)
 
     @property
-    def scores(self) -> dict[str, float]:
+    def scores(self) -> Scores:
         return {row.id: row.score for row in self.predictions}
 
     @property
     def score(self) -> float:
-        return fmean(self.scores.values())
+        return mean_score(self.scores)
 
     def figures(self) -> Row:
         return rounded({"rows": len(self.predictions), "score": self.score, **self.metrics})
@@ -66,6 +82,6 @@ def read_evaluations(path: Path) -> Evaluations:
 
 def evaluations_of(content: Row) -> Evaluations:
     return {
-        split: Evaluation([Prediction(**row) for row in found["predictions"]], found["metrics"], found["breakdown"])
+        split: Evaluation(**found | {"predictions": [Prediction(**row) for row in found["predictions"]]})
         for split, found in content["splits"].items()
     }

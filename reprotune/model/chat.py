@@ -11,7 +11,7 @@ from typing import Any, TypeVar
 from jinja2 import TemplateError
 
 from reprotune import UserError
-from reprotune.formats.examples import Message
+from reprotune.formats.examples import Message, is_demonstration
 from reprotune.formats.params import ModelParams
 from reprotune.formats.storage import digest
 from reprotune.model.source import Source, loading
@@ -72,7 +72,7 @@ class Chat:
 
     def turns(self, messages: Sequence[Message]) -> list[Turn]:
         """Each assistant turn behind the prompt that sampling would use, even where a template rewrites history."""
-        ends = [index for index, message in enumerate(messages) if index and message["role"] == "assistant"]
+        ends = [index for index, message in enumerate(messages) if index and is_demonstration(message)]
         return [self._turn(messages[:end], messages[end]) for end in ends]
 
     def text(self, reply: Sequence[int]) -> str:
@@ -111,7 +111,11 @@ class Chat:
         try:
             return str(
                 self.tokenizer.apply_chat_template(
-                    list(messages), tokenize=False, add_generation_prompt=generation_prompt, **self.template_args
+                    list(messages),
+                    tokenize=False,
+                    add_generation_prompt=generation_prompt,
+                    strftime_now=_TEMPLATE_DATE.strftime,  # for a format that is no literal
+                    **self.template_args,
                 )
             )
         except TemplateError as error:

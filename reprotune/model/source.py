@@ -39,6 +39,11 @@ class Source:
         return {"name": LOCAL, "revision": digest_files(files)}
 
 
+def is_whole(weights: Path) -> bool:
+    """Whether a folder of trained weights holds a whole model, and not an adapter."""
+    return (weights / "config.json").exists()
+
+
 def _is_model_file(path: Path) -> bool:
     return not path.name.startswith(".") and path.suffix != ".md"
 
@@ -48,7 +53,7 @@ def resolve(model: ModelParams) -> Source:
     if not folder.is_dir():
         raise UserError(f"model.path: {folder} is not a folder. For a Hub model, set it back to models/start.")
     adapter = next((place for place in (folder / "adapter", folder) if (place / ADAPTER_CONFIG).exists()), None)
-    if (folder / "config.json").exists():
+    if is_whole(folder):
         if adapter == folder:
             raise UserError(f"model.path: {folder} holds a model and an adapter. Move the adapter to {folder}/adapter.")
         return Source(model.path, None, model.trust_remote_code, adapter)

@@ -16,6 +16,7 @@ class Chart:
     lines: dict[str, list[tuple[float, float]]]
     x_ticks: list[tuple[float, str]]
     y_ticks: list[tuple[float, str]]
+    rows: Sequence[int] = ()  # behind each point of the first line
 
 
 def line_chart(title: str, rows: Sequence[Mapping[str, float]], columns: Sequence[str]) -> Chart | None:
@@ -37,6 +38,22 @@ def line_chart(title: str, rows: Sequence[Mapping[str, float]], columns: Sequenc
         {name.replace("_", " "): [place(*point) for point in line] for name, line in series.items() if line},
         [(place(step, 0)[0], str(step)) for step in range(0, int(last) + 1, max(1, int(_round_step(last))))],
         [(place(0, tick * gap)[1], f"{tick * gap:.4g}") for tick in range(low, high + 1)],
+    )
+
+
+def reliability_chart(title: str, bins: Sequence[Mapping[str, float]]) -> Chart:
+    """Accuracy against confidence, with the diagonal on which an honest model lies."""
+
+    def place(confidence: float, accuracy: float) -> tuple[float, float]:
+        return round(WIDTH * confidence, 1), round(HEIGHT * (1 - accuracy), 1)
+
+    shares = (0, 0.25, 0.5, 0.75, 1)
+    return Chart(
+        title,
+        {"accuracy": [place(row["confidence"], row["accuracy"]) for row in bins], "honest": [place(0, 0), place(1, 1)]},
+        [(place(share, 0)[0], f"{share:.0%}") for share in shares],
+        [(place(0, share)[1], f"{share:.0%}") for share in shares],
+        [int(row["rows"]) for row in bins],
     )
 
 

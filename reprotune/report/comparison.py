@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from reprotune import UserError
 from reprotune.formats.predictions import Evaluation
 from reprotune.formats.storage import Row
-from reprotune.intervals import Interval, paired_interval
+from reprotune.intervals import Interval, change, paired_interval
 
 
 @dataclass(frozen=True)
@@ -27,9 +27,9 @@ def compare(before: Evaluation, after: Evaluation) -> Comparison:
     if relabelled := sum(old.expected != new.expected for old, new in pairs):
         raise UserError(f"{relabelled} rows have another expected answer now. Evaluate both with the same data.")
     changed = [
-        {"id": new.id, "change": new.score - old.score, "prompt": new.asked, "expected": new.expected}
+        {"id": new.id, "change": change(old.score, new.score) or 0.0, "prompt": new.asked, "expected": new.expected}
         | {"before": old.reply, "after": new.reply}
-        for old, new in sorted(pairs, key=lambda pair: pair[1].score - pair[0].score)
+        for old, new in sorted(pairs, key=lambda pair: change(pair[0].score, pair[1].score) or 0.0)
         if (old.reply, old.score) != (new.reply, new.score)
     ]
     return Comparison(gain, changed)

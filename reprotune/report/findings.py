@@ -2,23 +2,27 @@
 
 from collections.abc import Mapping
 from dataclasses import asdict, dataclass
+from itertools import islice
 from pathlib import Path
 from statistics import fmean
 
-from reprotune.formats.examples import Split, read_split
+from reprotune.formats.examples import Split, stream_split
 from reprotune.formats.params import GateParams
-from reprotune.formats.predictions import Evaluations
+from reprotune.formats.predictions import Evaluations, graded
 from reprotune.formats.storage import FORMAT, Row, rounded
 from reprotune.intervals import Interval, mean_interval, paired_interval, verdict
-from reprotune.tasks.protocol import Task
+from reprotune.tasks.protocol import Task, replayed
 
 _PAIRS = (("sft", "base"), ("grpo", "sft"), ("grpo", "base"))
+_BASELINE_ROWS = 100_000  # of train
 NAMES = {
     "base": "Base model",
     "sft": "SFT",
     "grpo": "GRPO",
     "constant": "Best constant guess",
     "tfidf": "TF-IDF baseline",
+    "commonest": "Commonest answer",
+    "constant_confidence": "SFT at one confidence",
 }
 
 
@@ -27,6 +31,7 @@ class Findings:
     """The choice and the gate rest on validation. The verdict rests on `split`: test, where it was scored.
 
     `gains` are named like `grpo-sft`. The verdict is about `judged`: the last stage that trained, against its start.
+    `reward_gain` is that comparison by reward, where reward and score differ.
     """
 
     score_name: str
@@ -38,6 +43,7 @@ class Findings:
     gate_failures: list[str]
     trend: float | None
     causes: list[str]
+    reward_gain: Interval | None = None
 
     @property
     def verdict(self) -> str:
@@ -55,6 +61,8 @@ class Findings:
             f"Verdict: {self.verdict}. {after} against {before}: "
             f"{gain:+} {self.score_name} on {gain.rows} {self.split} rows."
         ]
+        if self.reward_gain:
+            lines.append(f"By reward, which is what GRPO climbs: {self.reward_gain:+}.")
         if self.split == "validation":
             lines.append(
                 "Checkpoints were chosen on these same rows, which flatters them. Score test for a final figure."
@@ -97,6 +105,8 @@ class Findings:
             }
             for key in ("scores", "gains")
         }
+        if content.get("reward_gain"):
+            tables["reward_gain"] = Interval(**content["reward_gain"])
         return cls(**(content | tables))
 
 
@@ -104,38 +114,42 @@ def weigh(task: Task, models: Mapping[str, Evaluations], prepared: Path, trainin
     """`training` is what GRPO noted about its own run."""
     on_validation = {name: splits["validation"].score for name, splits in models.items()}
     chosen = "grpo" if on_validation["grpo"] > on_validation["sft"] else "sft"
-    rows = {split: {name: models[name][split].scores for name in models} for split in models["base"]}
-    held_out = [
-        (split, example)
-        for split in rows
-        for example in read_split(prepared, split)
-        if example.id in rows[split]["base"]
-    ]
-    baselines = task.baselines(read_split(prepared, "train"), [example for _, example in held_out])
+    rows = {split: {name: dict(models[name][split].scores) for name in models} for split in models["base"]}
+    tuned = {row.id: row for found in models["sft"].values() for row in found.predictions}
+    held_out = [(split, example) for split in rows for example in stream_split(prepared, split) if example.id in tuned]
+    train = list(islice(stream_split(prepared, "train"), _BASELINE_ROWS))
+    baselines = task.baselines(train, [replayed(example, tuned[example.id]) for _, example in held_out])
     for name, found in baselines.items():
         for (split, example), score in zip(held_out, found, strict=True):
             rows[split].setdefault(name, {})[example.id] = score
     pairs = [*_PAIRS, *((chosen, name) for name in baselines)]
+    final: Split = "test" if "test" in rows else "validation"
+    judged = ("grpo", "sft") if training["steps"] else ("sft", "base")
+    after, before = ({row.id: row.reward for row in models[name][final].predictions} for name in judged)
     return Findings(
         score_name=task.score_name,
         chosen=chosen,
-        split="test" if "test" in rows else "validation",
-        judged="grpo-sft" if training["steps"] else "sft-base",
+        split=final,
+        judged="-".join(judged),
         scores={
-            split: {name: mean_interval(list(found.values())) for name, found in row.items()}
-            for split, row in rows.items()
+            split: {name: mean_interval(graded(found)) for name, found in row.items()} for split, row in rows.items()
         },
         gains={split: {f"{a}-{b}": paired_interval(row[b], row[a]) for a, b in pairs} for split, row in rows.items()},
         gate_failures=_gate_failures(on_validation[chosen], on_validation["base"], gate),
         trend=training["trend"],
-        causes=[*training["causes"], *_truncation(models[chosen])],
+        causes=[*training["causes"], *_gaps(models[chosen])],
+        reward_gain=None
+        if (after, before) == tuple(rows[final][name] for name in judged)
+        else paired_interval(before, after),
     )
 
 
-def _truncation(splits: Evaluations) -> list[str]:
-    share = fmean(row.truncated for found in splits.values() for row in found.predictions)
-    warning = f"Truncated: {share:.0%} of the released model's replies were cut short. Raise evaluate.max_new_tokens."
-    return [warning] if share > 0.05 else []
+def _gaps(splits: Evaluations) -> list[str]:
+    rows = [row for found in splits.values() for row in found.predictions]
+    cut, ungraded = fmean(row.truncated for row in rows), sum(row.score is None for row in rows)
+    truncated = f"Truncated: {cut:.0%} of the released model's replies were cut short. Raise evaluate.max_new_tokens."
+    unjudged = f"Ungraded: the reward gave no verdict on {ungraded} of the released model's replies. Scores omit them."
+    return [truncated] * (cut > 0.05) + [unjudged] * (ungraded > 0)
 
 
 def _gate_failures(score: float, base: float, gate: GateParams) -> list[str]:

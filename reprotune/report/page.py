@@ -1,5 +1,6 @@
 """The report as one HTML page, with no scripts and nothing to fetch."""
 
+import math
 from collections.abc import Mapping
 from importlib.resources import files
 
@@ -16,6 +17,7 @@ _CHARTS = [
     ("grpo", "GRPO reward", ["reward", "validation_score"]),
     ("grpo", "KL to the saved state", ["kl"]),
     ("grpo", "GRPO signal", ["useful_groups", "truncated"]),
+    ("grpo", "ECE of each step's samples", ["ece"]),
     ("grpo", "Entropy per token", ["entropy"]),
     ("grpo", "Completion length", ["completion_tokens"]),
 ]
@@ -26,8 +28,13 @@ def render_page(findings: Findings, models: Mapping[str, Evaluations], curves: M
     """`curves` holds the training and validation rows of `sft` and `grpo`."""
     shown = {name: splits[findings.split] for name, splits in models.items()}
     by_id = {name: {row.id: row for row in found.predictions} for name, found in shown.items()}
-    worst = sorted(shown[findings.chosen].predictions, key=lambda row: row.score)[:EXAMPLES]
+    worst = sorted(shown[findings.chosen].predictions, key=lambda row: -math.inf if row.score is None else row.score)[
+        :EXAMPLES
+    ]
     predictions = [vars(row) for splits in models.values() for found in splits.values() for row in found.predictions]
+    drawn = [charts.line_chart(title, curves[stage], lines) for stage, title, lines in _CHARTS]
+    if any(row.get("phase", 1) > 1 for row in curves["grpo"]):
+        drawn.append(charts.line_chart("Curriculum phase", curves["grpo"], ["phase"]))
     template = files(__package__).joinpath("page.html").read_text("utf-8")
     return (
         Environment(autoescape=True, undefined=StrictUndefined, trim_blocks=True, lstrip_blocks=True)
@@ -37,8 +44,11 @@ def render_page(findings: Findings, models: Mapping[str, Evaluations], curves: M
             names=NAMES,
             shown=shown,
             size=(charts.WIDTH, charts.HEIGHT),
-            charts=[
-                chart for stage, title, lines in _CHARTS if (chart := charts.line_chart(title, curves[stage], lines))
+            charts=[chart for chart in drawn if chart],
+            reliability=[
+                charts.reliability_chart(NAMES[name], found.reliability)
+                for name, found in shown.items()
+                if found.reliability
             ],
             breakdown=breakdown(models, findings),
             tokens={

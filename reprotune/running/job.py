@@ -17,14 +17,18 @@ class Job:
     checkpoints: Checkpoints
     monitor: Monitor
 
-    def checkpoint(self, write: Callable[[Path], None], last: bool, ahead: float = 0) -> Path | None:
-        """Call after each unit of work. Saves if one is due, the work is ending or the user has asked to stop."""
-        if not (self.checkpoints.due(ahead) or last or self.monitor.signal):
-            return None
+    def checkpoint(self, write: Callable[[Path], None], last: bool, ahead: float = 0) -> tuple[Path | None, int]:
+        """Call after each unit of work. Saves if one is due, the work is ending or the user has asked to stop.
+
+        Returns what it saved, and the signal to stop on: one that comes later has no checkpoint yet.
+        """
+        stopping = self.monitor.signal
+        if not (self.checkpoints.due(ahead) or last or stopping):
+            return None, 0
         began = time.monotonic()
         saved = self.checkpoints.save(write)
         self.monitor.log(f"checkpoint: seconds={time.monotonic() - began:.3f}")
-        return saved
+        return saved, stopping
 
 
 @contextmanager

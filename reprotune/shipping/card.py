@@ -12,13 +12,13 @@ from reprotune.report.findings import NAMES, Findings
 _LEFT_OUT = {"runtime": True, "push": True, "data": {"path"}, "model": {"name", "revision", "path"}}
 
 
-def model_card(params: Params, base: dict[str, str], findings: Findings, data_hash: str) -> str:
+def model_card(params: Params, base: dict[str, str], findings: Findings, data_hash: str, whole: bool) -> str:
     on_hub = base["name"] != LOCAL
     header = ModelCardData(
         base_model=base["name"] if on_hub else None,
-        library_name="peft",
+        library_name="transformers" if whole else "peft",
         pipeline_tag="text-generation",
-        tags=["lora", "reprotune", params.task.name],
+        tags=[*["lora"] * (not whole), "reprotune", params.task.name],
     )
     splits = findings.scores
     table = [
@@ -32,7 +32,7 @@ def model_card(params: Params, base: dict[str, str], findings: Findings, data_ha
     settings = json.dumps(params.model_dump(exclude=_LEFT_OUT), indent=2)  # type: ignore[arg-type]
     parts = [
         f"---\n{header.to_yaml()}\n---",
-        f"# A LoRA adapter for {params.task.name}",
+        f"# A {'model' if whole else 'LoRA adapter'} for {params.task.name}",
         f"Trained with reprotune on {_literal(base['name'])} at {_literal(base['revision'])}. "
         f"The prepared data has the hash `{data_hash}`.",
         "## Results",
@@ -40,7 +40,8 @@ def model_card(params: Params, base: dict[str, str], findings: Findings, data_ha
         "Brackets hold 95% bootstrap intervals over rows.",
         "\n".join(f"- {sentence}" for sentence in findings.sentences()),
         "## Use",
-        "`reprotune.load` applies the prompt and parser that training used. Stock `peft` loads the adapter too.",
+        "`reprotune.load` applies the prompt and parser that training used. "
+        + ("Stock `transformers` loads the model too." if whole else "Stock `peft` loads the adapter too."),
         '```python\nimport reprotune\n\nmodel = reprotune.load("OWNER/NAME")  # this repository, or its folder\n'
         'print(model.predict("Your text"))\n```',
         *(["The folder `merged` holds the whole model, for stock `transformers`."] if params.release.merge else []),

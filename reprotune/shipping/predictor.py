@@ -11,7 +11,7 @@ from reprotune.backends import open_backend
 from reprotune.backends.protocol import Request, Sampling
 from reprotune.formats.params import Params
 from reprotune.model.chat import Chat
-from reprotune.model.source import ADAPTER_CONFIG, LOCAL, Source, loading
+from reprotune.model.source import ADAPTER_CONFIG, LOCAL, Source, is_whole, loading
 from reprotune.shipping.manifest import Release
 from reprotune.tasks import open_task
 from reprotune.tasks.protocol import Dropped
@@ -38,6 +38,11 @@ class Predictor:
         self._chat = Chat.open(source, params.model, tokenizer_folder=folder)
         self._sampling = Sampling(params.evaluate.max_new_tokens, self._chat.stop_tokens)
         self._backend = open_backend(params, source, folder)
+
+    @property
+    def columns(self) -> Sequence[str]:
+        """The columns that the task looks for in a record."""
+        return self._task.columns
 
     def predict(self, given: Input) -> Any:
         """The task's answer for one text or record."""
@@ -77,6 +82,8 @@ def _fetch(release: str) -> Path:
 
 
 def _base_of(release: Release, folder: Path, base: str | None, trust_remote_code: bool) -> Source:
+    if is_whole(folder):
+        return Source(str(folder), None, trust_remote_code)
     if release.base["name"] != LOCAL:
         if base:
             raise UserError(f"This release was trained on {release.base['name']} from the Hub. Give no base folder.")

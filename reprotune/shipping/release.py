@@ -1,35 +1,41 @@
-"""Assemble an adapter, its tokenizer, the task's settings and a model card in one folder."""
+"""Assemble trained weights, their tokenizer, the task's settings and a model card in one folder."""
 
 import shutil
 from pathlib import Path
 
 from reprotune import UserError
-from reprotune.formats.examples import read_split
-from reprotune.formats.storage import read_versioned
+from reprotune.formats.examples import read_split, settled
+from reprotune.formats.storage import read_versioned, write_json
 from reprotune.model.setup import Setup
-from reprotune.model.source import ADAPTER_CONFIG, ADAPTER_WEIGHTS
+from reprotune.model.source import ADAPTER_CONFIG, ADAPTER_WEIGHTS, is_whole
 from reprotune.report.findings import Findings
 from reprotune.shipping.card import model_card
 from reprotune.shipping.manifest import Release
 
 MERGED = "merged"
+_WHOLE_FILES = ("config.json", "model*.safetensors*", "*.py")
 
 
-def assemble(setup: Setup, adapter: Path, folder: Path, evidence: tuple[Findings, Path] | None) -> None:
-    """`evidence` is the report's findings with the prepared data. Without it the model has not passed the gate."""
-    params = setup.params
+def assemble(setup: Setup, adapter: Path, folder: Path, prepared: Path, findings: Findings | None) -> None:
+    """Without the report's `findings`, the model has not passed the gate."""
+    params, whole = setup.params, is_whole(adapter)
+    task = settled(params.task, prepared) if params.task.name == "classify" else params.task
     if folder.exists() and any(folder.iterdir()):
         raise UserError(f"{folder} is not empty. Name a new folder, or remove that one.")
     setup.verify(adapter)
     folder.mkdir(parents=True, exist_ok=True)
-    for name in (ADAPTER_CONFIG, ADAPTER_WEIGHTS):
-        shutil.copyfile(adapter / name, folder / name)
+    for pattern in _WHOLE_FILES if whole else (ADAPTER_CONFIG, ADAPTER_WEIGHTS):
+        for file in adapter.glob(pattern):
+            shutil.copyfile(file, folder / file.name)
+    if whole:
+        write_json(folder / "generation_config.json", {"eos_token_id": sorted(setup.chat.stop_tokens)})
     setup.chat.tokenizer.save_pretrained(folder)
     gate_failures = ["it was exported without an evaluation"]
-    if evidence:
-        findings, prepared = evidence
+    if findings:
         gate_failures = findings.gate_failures
-        card = model_card(params, setup.origin["base"], findings, read_versioned(prepared / "manifest.json")["hash"])
+        card = model_card(
+            params, setup.origin["base"], findings, read_versioned(prepared / "manifest.json")["hash"], whole
+        )
         (folder / "README.md").write_text(card, "utf-8", newline="\n")
         if params.release.merge:
             from reprotune.shipping.merging import merge
@@ -38,4 +44,5 @@ def assemble(setup: Setup, adapter: Path, folder: Path, evidence: tuple[Findings
             probes = [setup.chat.prompt(row.messages)[: setup.chat.max_tokens] for row in rows]
             merge(setup, adapter, folder / MERGED, probes)
     needed = {"task": True, "model": {"dtype", "template_args", "max_tokens"}, "evaluate": {"max_new_tokens"}}
-    Release.seal(folder, setup.origin["base"], params.model_dump(include=needed), gate_failures)  # type: ignore[arg-type]
+    stored = params.model_copy(update={"task": task}).model_dump(include=needed)  # type: ignore[arg-type]
+    Release.seal(folder, setup.origin["base"], stored, gate_failures)

@@ -1,11 +1,17 @@
 """The task seam: what to learn, in messages and rewards, with no tokens and no torch."""
 
-from collections.abc import Mapping, Sequence
+from collections import defaultdict
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
+from statistics import fmean
 from typing import Any, Protocol
 
 from reprotune.formats.examples import Example, Message, last_said
+from reprotune.formats.predictions import Prediction
+from reprotune.formats.records import Record
 from reprotune.formats.storage import Row
+
+AT_THE_END = (10**9, 10**9)
 
 
 class Dropped(Exception):
@@ -41,12 +47,17 @@ class OneTurn:
 
 @dataclass(frozen=True)
 class Transcript:
-    """A played episode. `truncated` says that a token limit cut it short."""
+    """A played episode. `truncated` says that a token limit cut it short, and `tokens` are the ids of its replies.
+
+    `progress` is GRPO's step, from 0, and its number of steps. Held-out rows are all graded as at the end.
+    """
 
     example: Example
     messages: list[Message]
     truncated: bool = False
     outcome: Row = field(default_factory=dict)
+    tokens: Sequence[int] = ()
+    progress: tuple[int, int] = AT_THE_END
 
     @property
     def reply(self) -> str:
@@ -54,15 +65,16 @@ class Transcript:
         return last_said(self.messages, "assistant")
 
 
+def replayed(example: Example, kept: Prediction) -> Transcript:
+    return Transcript(example, kept.messages, kept.truncated, kept.outcome)
+
+
 @dataclass(frozen=True)
 class Grade:
-    """`reward` is what GRPO climbs, or None when the grader could not judge.
-
-    `score` averages to the headline metric.
-    """
+    """`reward` is what GRPO climbs, and `score` averages to the headline metric. None is no verdict."""
 
     reward: float | None
-    score: float
+    score: float | None
     parts: dict[str, float] = field(default_factory=dict)
 
 
@@ -72,33 +84,89 @@ class Summary:
 
     metrics: dict[str, float]
     breakdown: list[Row]
+    reliability: list[Row] = field(default_factory=list)
 
 
 class Task(Protocol):
+    """Tasks inherit from it, for the defaults of a one-turn task."""
+
     @property
     def score_name(self) -> str:
         """What people call the headline metric."""
+        return "reward"
 
-    def example(self, record: Mapping[str, Any]) -> Example:
+    @property
+    def system(self) -> str | None:
+        """The instruction that the task gives with every row."""
+
+    @property
+    def columns(self) -> Sequence[str]:
+        """The columns that it looks for, by which a table's header is found."""
+
+    @property
+    def part_names(self) -> Sequence[str]:
+        """Parts of the reward that some grades may lack."""
+        return ()
+
+    def fitted(self, records: Iterable[Record]) -> tuple["Task", Row]:
+        """The task once it has seen all records, and the params that it has inferred from them."""
+        return self, {}
+
+    def example(self, record: Record) -> Example:
         """Render a raw record. Raises `Dropped` for an empty one and `UserError` for a malformed one."""
 
-    def oddities(self, record: Mapping[str, Any]) -> list[str]:
+    def oddities(self, record: Record, example: Example) -> list[str]:
         """What is unusual about a record that is kept, for `preprocess` to count."""
+        return []
 
     def episode(self, example: Example, seed: int) -> Episode:
         """A new episode. A group's episodes get the same `seed`, so that they share their luck."""
+        return OneTurn(example.prompt)
 
     def grade(self, transcripts: Sequence[Transcript]) -> list[Grade]:
         """Grade all of a step's episodes in one call, so that judges can batch."""
 
-    def summarize(self, transcripts: Sequence[Transcript]) -> Summary:
+    def measures(self, grades: Sequence[Grade]) -> dict[str, float]:
+        """Figures that are no mean of a part, such as ECE, for GRPO's log and for curricula."""
+        return {}
+
+    def weakness(self, grades: Sequence[Grade]) -> float:
+        """How much a domain with these grades needs training."""
+        return -mean_parts(grades)["reward"]
+
+    def summarize(self, transcripts: Sequence[Transcript], grades: Sequence[Grade]) -> Summary:
         """The task's figures for one split."""
 
-    def baselines(self, train: Sequence[Example], held_out: Sequence[Example]) -> dict[str, list[float]]:
-        """Scores on `held_out`, row by row, of simple methods that use no language model."""
+    def baselines(self, train: Sequence[Example], held_out: Sequence[Transcript]) -> dict[str, list[float]]:
+        """Scores of simple methods, row by row. `held_out` are the SFT model's episodes."""
+        return {}
 
-    def prompt(self, given: str | Mapping[str, Any]) -> list[Message]:
+    def prompt(self, given: str | Record) -> list[Message]:
         """The messages for a text or an unlabelled record: the same ones that training used."""
 
     def parse(self, reply: str) -> Any:
         """A reply as the value that a caller wants, in JSON types."""
+
+
+def mean_parts(grades: Sequence[Grade]) -> dict[str, float]:
+    """The mean of each part, of the reward and of the score, over the grades that have it."""
+    values = defaultdict(list)
+    for grade in grades:
+        for name, value in {**grade.parts, "reward": grade.reward, "score": grade.score}.items():
+            if value is not None:
+                values[name].append(value)
+    return {name: fmean(found) for name, found in values.items()}
+
+
+def grades_by(fact: str, transcripts: Sequence[Transcript], grades: Sequence[Grade]) -> dict[str, list[Grade]]:
+    """Grades under names such as `domain: math`. Rows with no such fact, or no verdict, are left out."""
+    groups = defaultdict(list)
+    for transcript, grade in zip(transcripts, grades, strict=True):
+        if fact in transcript.example.facts and grade.score is not None:
+            groups[f"{fact}: {transcript.example.facts[fact]}"].append(grade)
+    return dict(sorted(groups.items()))
+
+
+def scores_by(fact: str, transcripts: Sequence[Transcript], grades: Sequence[Grade]) -> list[Row]:
+    groups = grades_by(fact, transcripts, grades)
+    return [{"group": name, "rows": len(held), "score": mean_parts(held)["score"]} for name, held in groups.items()]

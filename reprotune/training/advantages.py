@@ -10,12 +10,12 @@ def is_flat(rewards: Sequence[float]) -> bool:
     return len(rewards) < 2 or max(rewards) - min(rewards) <= _FLAT
 
 
-def group_advantages(rewards: Sequence[float], scale: bool) -> list[float]:
+def group_advantages(rewards: Sequence[float], scale: bool, positive_only: bool = False) -> list[float]:
     """Rewards minus their mean and, with `scale`, over their sample standard deviation."""
     if is_flat(rewards):
         return [0.0] * len(rewards)
     mean, spread = fmean(rewards), stdev(rewards) + 1e-4 if scale else 1.0
-    return [(reward - mean) / spread for reward in rewards]
+    return [(max(reward, mean) - mean if positive_only else reward - mean) / spread for reward in rewards]
 
 
 def with_kl_penalty(

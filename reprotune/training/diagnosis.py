@@ -1,10 +1,37 @@
-"""Read GRPO's curves for the usual reasons why it did not help, and name the param to change."""
+"""GRPO's figures for a step, and what their curves say about why it did not help and which param to change."""
 
 from collections.abc import Sequence
-from statistics import fmean
+from statistics import fmean, pstdev
 
 from reprotune.formats.params import GrpoParams
 from reprotune.formats.storage import Row
+from reprotune.rollouts import Rollout
+from reprotune.tasks.protocol import Task
+from reprotune.training.advantages import is_flat
+
+
+def rewards_of(group: Sequence[Rollout]) -> list[float]:
+    return [rollout.grade.reward for rollout in group if rollout.grade.reward is not None]
+
+
+def rollout_figures(task: Task, groups: list[list[Rollout]]) -> Row:
+    """Entropy is estimated as the mean surprise of the sampled tokens, which every back end can give."""
+    rollouts = [rollout for group in groups for rollout in group]
+    rewards = rewards_of(rollouts)
+    parts = sorted({name for rollout in rollouts for name in rollout.grade.parts})
+    return {
+        **({"reward": fmean(rewards), "reward_std": pstdev(rewards)} if rewards else {}),
+        **{f"reward_{name}": fmean(r.grade.parts[name] for r in rollouts if name in r.grade.parts) for name in parts},
+        **task.measures([rollout.grade for rollout in rollouts]),
+        "useful_groups": fmean(not is_flat(rewards_of(group)) for group in groups),
+        "distinct_replies": fmean(len({str(rollout.transcript.messages) for rollout in group}) for group in groups),
+        "ungraded": 1 - len(rewards) / len(rollouts),
+        "entropy": -fmean(
+            logprob for rollout in rollouts for turn in rollout.turns for logprob in turn.sampled_logprobs
+        ),
+        "completion_tokens": fmean(rollout.tokens for rollout in rollouts),
+        "truncated": fmean(rollout.transcript.truncated for rollout in rollouts),
+    }
 
 
 def reward_trend(steps: Sequence[Row]) -> float | None:

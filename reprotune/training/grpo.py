@@ -8,14 +8,16 @@ KL penalty is part of the advantages.
 import math
 import shutil
 from collections.abc import Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
+from itertools import islice
 from pathlib import Path
-from statistics import fmean, pstdev
+from statistics import fmean
 
 from reprotune.backends import open_backend
 from reprotune.backends.protocol import Adam, Datum, Loss, Sampling
-from reprotune.formats.examples import Example, read_split
+from reprotune.formats.examples import Example, read_split, stream_split
 from reprotune.formats.params import GrpoParams
+from reprotune.formats.predictions import mean_score
 from reprotune.formats.storage import Row, seed_of, write_versioned
 from reprotune.intervals import paired_interval, verdict
 from reprotune.model.setup import Setup
@@ -23,9 +25,10 @@ from reprotune.rollouts import Player, Rollout, playable
 from reprotune.running.job import Job
 from reprotune.running.progress import Monitor
 from reprotune.tasks import open_task
+from reprotune.tasks.curriculum import Curriculum
 from reprotune.training import schedule
 from reprotune.training.advantages import group_advantages, is_flat, with_kl_penalty
-from reprotune.training.diagnosis import likely_causes, reward_trend
+from reprotune.training.diagnosis import likely_causes, reward_trend, rewards_of, rollout_figures
 from reprotune.training.loop import History, Loop, Validation
 
 Group = list[Rollout]
@@ -43,14 +46,26 @@ class Grpo:
     skip_flat: bool = True
     name: str = "grpo"
     headline: str = "reward"
+    steps: int = 0
+    state: Row = field(default_factory=dict)
     _warned: bool = False
+
+    def __post_init__(self) -> None:
+        phases, window = self.options.curriculum, self.options.curriculum_window
+        self._curriculum = Curriculum(phases, window, self.player.task, self.train, self.state) if phases else None
 
     def update(self, step: int, adam: Adam) -> Row:
         backend, options = self.player.backend, self.options
         groups, played = self._collect(step)
         data, kl = self.training_data(groups)
         loss = Loss(options.loss, options.temperature, (1 - options.clip_low, 1 + options.clip_high))
-        figures = {**_rollout_figures(played[: options.prompts_per_step]), "kl": kl, "grad_norm": 0.0}
+        first_round = played[: options.prompts_per_step]
+        figures = {**rollout_figures(self.player.task, first_round), "kl": kl, "grad_norm": 0.0, "phase": 1}
+        if self._curriculum:
+            figures["phase"] = self._curriculum.number
+            episodes = [(rollout.transcript.example, rollout.grade) for group in first_round for rollout in group]
+            if news := self._curriculum.observe(episodes):
+                self.monitor.say(f"step {step + 1}: {news}")
         for update in range(options.updates_per_batch if data else 0):
             logprobs, norm = backend.forward_backward(data, loss), backend.step(adam)
             if update == 0 or not math.isfinite(norm):
@@ -73,18 +88,24 @@ class Grpo:
         """The groups to train on, and all that were played. Refills draw from orders of their own."""
         options, size = self.options, self.options.prompts_per_step
         sampling = Sampling(options.max_new_tokens, self.player.chat.stop_tokens, options.temperature, options.top_p)
+        player = replace(self.player, progress=(step, self.steps))
         played: list[Group] = []
         useful: list[Group] = []
         for refill in range(1 + options.refill_rounds):
-            rows = schedule.batch(seed_of(self.seed, "grpo", refill), step, len(self.train), size)[: size - len(useful)]
-            examples = [self.train[row] for row in rows]
-            groups = self.player.play(examples, options.group_size, sampling, seed_of(self.seed, step, refill))
+            examples = self._draw(step, seed_of(self.seed, "grpo", refill))[: size - len(useful)]
+            groups = player.play(examples, options.group_size, sampling, seed_of(self.seed, step, refill))
             played += groups
-            flat = [group for group in groups if is_flat(_rewards(group))]
-            useful += [group for group in groups if not is_flat(_rewards(group))]
+            flat = [group for group in groups if is_flat(rewards_of(group))]
+            useful += [group for group in groups if not is_flat(rewards_of(group))]
             if not flat:
                 break
         return (useful + flat if options.refill_rounds else played), played
+
+    def _draw(self, step: int, seed: int) -> list[Example]:
+        size = self.options.prompts_per_step
+        if self._curriculum:
+            return self._curriculum.draw(size, seed_of(seed, step))
+        return [self.train[row] for row in schedule.batch(seed, step, len(self.train), size)]
 
     def training_data(self, groups: list[Group]) -> tuple[list[Datum], float]:
         """Weighted turns, and the mean KL per token to the reference.
@@ -98,7 +119,7 @@ class Grpo:
             (turn, advantage)
             for group in graded
             for rollout, advantage in zip(
-                group, group_advantages(_rewards(group), options.scale_advantages), strict=True
+                group, group_advantages(rewards_of(group), options.scale_advantages, options.positive_only), strict=True
             )
             for turn in rollout.turns
         ]
@@ -119,7 +140,7 @@ class Grpo:
         greedy = Sampling(self.options.max_new_tokens, self.player.chat.stop_tokens)
         groups = self.player.play(self.validation, 1, greedy, self.seed)
         scores = {rollout.transcript.example.id: rollout.grade.score for [rollout] in groups}
-        return Validation(fmean(scores.values()), {"validation_score": fmean(scores.values())}, scores)
+        return Validation(mean := mean_score(scores), {"validation_score": mean}, scores)
 
     def annotate(self, adapter: Path) -> None:
         pass
@@ -136,33 +157,10 @@ class Grpo:
         return " ".join(lines + likely_causes(history.steps, self.options))
 
 
-def _rewards(group: Group) -> list[float]:
-    return [rollout.grade.reward for rollout in group if rollout.grade.reward is not None]
-
-
 def _log_ratios(turns: Sequence[Datum], logprobs: list[list[float]]) -> list[float]:
     """For each token, its log-prob in `logprobs` minus the sampler's."""
     pairs = zip(turns, logprobs, strict=True)
     return [new - old for turn, row in pairs for new, old in zip(row, turn.sampled_logprobs, strict=True)]
-
-
-def _rollout_figures(groups: list[Group]) -> Row:
-    """Entropy is estimated as the mean surprise of the sampled tokens, which every back end can give."""
-    rollouts = [rollout for group in groups for rollout in group]
-    rewards = _rewards(rollouts)
-    parts = sorted({name for rollout in rollouts for name in rollout.grade.parts})
-    return {
-        **({"reward": fmean(rewards), "reward_std": pstdev(rewards)} if rewards else {}),
-        **{f"reward_{name}": fmean(r.grade.parts[name] for r in rollouts if name in r.grade.parts) for name in parts},
-        "useful_groups": fmean(not is_flat(_rewards(group)) for group in groups),
-        "distinct_replies": fmean(len({str(rollout.transcript.messages) for rollout in group}) for group in groups),
-        "ungraded": 1 - len(rewards) / len(rollouts),
-        "entropy": -fmean(
-            logprob for rollout in rollouts for turn in rollout.turns for logprob in turn.sampled_logprobs
-        ),
-        "completion_tokens": fmean(rollout.tokens for rollout in rollouts),
-        "truncated": fmean(rollout.transcript.truncated for rollout in rollouts),
-    }
 
 
 def train_grpo(setup: Setup, prepared: Path, state: Path, output: Path, job: Job) -> tuple[History, Row]:
@@ -173,15 +171,19 @@ def train_grpo(setup: Setup, prepared: Path, state: Path, output: Path, job: Job
     if options.steps == 0:
         shutil.copytree(state, output, dirs_exist_ok=True, copy_function=shutil.copyfile)
     else:
-        task, limits = open_task(params.task), (options.max_new_tokens, params.model.max_too_long)
+        task, limits = open_task(params.task, prepared), (options.max_new_tokens, params.model.max_too_long)
         train = playable(setup.chat, task, read_split(prepared, "train"), *limits, "training rows")
-        held_out = read_split(prepared, "validation")[: options.validation_rows]
+        held_out = list(islice(stream_split(prepared, "validation"), options.validation_rows))
         validation = playable(setup.chat, task, held_out, *limits, "validation rows")
         backend = open_backend(params, setup.source, state, train=True)
         backend.freeze_reference()
-        method = Grpo(Player(backend, setup.chat, task), options, params.seed, train, validation, job.monitor)
+        player, steps = (
+            Player(backend, setup.chat, task),
+            schedule.total_steps(options, len(train), options.prompts_per_step),
+        )
+        method = Grpo(player, options, params.seed, train, validation, job.monitor, steps=steps)
         loop = Loop(method, backend, setup, options, job)
-        history = loop.run(schedule.total_steps(options, len(train), options.prompts_per_step))
+        history = loop.run(steps)
         loop.export_best(output)
         figures["useful_groups"] = fmean(row["useful_groups"] for row in history.steps)
     causes = likely_causes(history.steps, options)

@@ -4,13 +4,14 @@ import math
 import shlex
 import shutil
 import time
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Protocol
 
 from reprotune import UserError
 from reprotune.backends.protocol import Adam, Backend
 from reprotune.formats.params import TrainingParams
+from reprotune.formats.predictions import Scores
 from reprotune.formats.storage import Row, read_versioned, write_versioned
 from reprotune.model.setup import Setup
 from reprotune.running.job import Job
@@ -24,7 +25,7 @@ class Validation:
 
     merit: float
     figures: Row
-    scores: dict[str, float] = field(default_factory=dict)
+    scores: Scores = field(default_factory=dict)
 
 
 @dataclass
@@ -35,8 +36,9 @@ class History:
     validations: list[Row] = field(default_factory=list)
     best_step: int = 0
     best_merit: float | None = None
-    first_scores: dict[str, float] = field(default_factory=dict)
-    best_scores: dict[str, float] = field(default_factory=dict)
+    first_scores: Scores = field(default_factory=dict)
+    best_scores: Scores = field(default_factory=dict)
+    method: Row = field(default_factory=dict)
 
     @property
     def step(self) -> int:
@@ -64,6 +66,10 @@ class Method(Protocol):
     def headline(self) -> str:
         """The figure that the progress bar shows."""
 
+    @property
+    def state(self) -> Row:
+        """What the method changes as it goes, in JSON types. A resumed run finds it filled in."""
+
     def update(self, step: int, adam: Adam) -> Row:
         """Take step number `step` (from 0), and return its figures."""
 
@@ -79,7 +85,7 @@ class Method(Protocol):
 class Loop:
     def __init__(self, method: Method, backend: Backend, setup: Setup, options: TrainingParams, job: Job) -> None:
         self.method, self.backend, self.setup, self.options, self.job = method, backend, setup, options, job
-        self.history = History()
+        self.history = History(method=method.state)
         self._best = job.checkpoints.folder / "best"
         self._checkpoint: Path | None = None
         self._validation_seconds = math.inf
@@ -91,14 +97,13 @@ class Loop:
         try:
             while work := self._next(steps):
                 self._validate() if work == "validate" else self._update(steps)
-                stopping, following = monitor.signal, self._next(steps)
+                following = self._next(steps)
                 ahead = self._validation_seconds if following == "validate" else 0
-                self._checkpoint = self.job.checkpoint(self._write, not following, ahead) or self._checkpoint
+                saved, stopping = self.job.checkpoint(self._write, not following, ahead)
+                self._checkpoint = saved or self._checkpoint
                 if stopping:
                     standing = self.method.standing(history)
-                    raise Stopped(
-                        f"Stopped at step {history.step} of {steps}. {standing}{self._kept()}", monitor.signal
-                    )
+                    raise Stopped(f"Stopped at step {history.step} of {steps}. {standing}{self._kept()}", stopping)
             # A last, unscheduled validation stays out of the checkpoint: a longer run would not have had it.
             if not history.validated:
                 self._validate()
@@ -170,7 +175,8 @@ class Loop:
         self.backend.load(checkpoint / "last")
         if history.best_step:
             shutil.copytree(checkpoint / "best", self._best)
-        self.history, self._checkpoint = history, checkpoint
+        self.method.state.update(history.method)
+        self.history, self._checkpoint = replace(history, method=self.method.state), checkpoint
 
     def _kept(self) -> str:
         if not self._checkpoint:

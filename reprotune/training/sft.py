@@ -2,13 +2,14 @@
 
 from array import array
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
+from itertools import islice
 from pathlib import Path
 
 from reprotune import UserError
 from reprotune.backends import open_backend
 from reprotune.backends.protocol import Adam, Backend, Datum, Loss
-from reprotune.formats.examples import Example, read_split
+from reprotune.formats.examples import Example, stream_split
 from reprotune.formats.params import SftParams
 from reprotune.formats.storage import Row, seed_of, write_versioned
 from reprotune.model.chat import Turn
@@ -31,6 +32,7 @@ class Sft:
     probe: Turn | None = None
     name: str = "sft"
     headline: str = "loss"
+    state: Row = field(default_factory=dict)
 
     def update(self, step: int, adam: Adam) -> Row:
         rows = schedule.batch(seed_of(self.seed, "sft"), step, len(self.train), self.options.batch_size)
@@ -89,12 +91,15 @@ def train_sft(setup: Setup, prepared: Path, output: Path, job: Job) -> tuple[His
     params, options = setup.params, setup.params.sft
     train: list[Demonstration] = []
     validation: list[Demonstration] = []
-    examples = read_split(prepared, "train")
-    if options.steps != 0:
+    examples = [] if options.steps == 0 else [row for row in stream_split(prepared, "train") if row.demonstrates]
+    if examples or options.steps:
         train = demonstrations(setup, examples, "training rows")
-        validation = demonstrations(
-            setup, read_split(prepared, "validation")[: options.validation_rows], "validation rows"
-        )
+        held_out = (row for row in stream_split(prepared, "validation") if row.demonstrates)
+        validation = demonstrations(setup, list(islice(held_out, options.validation_rows)), "validation rows")
+    elif options.steps is None:
+        job.monitor.say("no row has an answer to learn from, so this is a GRPO-only run")
+    if setup.source.adapter and params.lora.rank == 0:
+        raise UserError(f"lora.rank 0 trains all weights, and {setup.source.adapter} is an adapter. Merge it first.")
     if setup.source.adapter:
         job.monitor.say(f"going on from the adapter in {setup.source.adapter}, whose own settings replace lora.*")
     backend = open_backend(params, setup.source, setup.source.adapter, train=True)
@@ -106,6 +111,6 @@ def train_sft(setup: Setup, prepared: Path, output: Path, job: Job) -> tuple[His
     figures: Row = {"best_step": history.best_step}
     if train:
         figures["validation_loss"] = history.validation_at(history.best_step)["validation_loss"]
-    if left_out := len(examples) - len(train) if train else 0:
+    if left_out := len(examples) - len(train):
         figures["rows_left_out"] = left_out
     return history, figures

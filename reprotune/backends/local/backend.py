@@ -15,7 +15,7 @@ from torch import Tensor
 from reprotune import UserError
 from reprotune.backends.local.heap import tune_heap
 from reprotune.backends.local.layers import accelerate, merged
-from reprotune.backends.local.loading import load_adapter, save_adapter
+from reprotune.backends.local.loading import load_adapter, load_whole, save_adapter, save_whole
 from reprotune.backends.local.probe import pack_if_exact
 from reprotune.backends.local.sampler import sample
 from reprotune.backends.local.scoring import score_packed, score_plain
@@ -68,7 +68,7 @@ class LocalBackend:
         self._reference = [weight.detach().clone() for weight in self._weights]
 
     def export(self, folder: Path) -> None:
-        save_adapter(self.model, folder)
+        (save_adapter if isinstance(self.model, PeftModel) else save_whole)(self.model, folder)
 
     def save(self, folder: Path) -> None:
         self.export(folder)
@@ -77,7 +77,7 @@ class LocalBackend:
         (folder / _OPTIMIZER).write_bytes(buffer.getbuffer())
 
     def load(self, folder: Path) -> None:
-        load_adapter(self.model, folder)
+        (load_adapter if isinstance(self.model, PeftModel) else load_whole)(self.model, folder)
         self._optimizer.load_state_dict(torch.load(folder / _OPTIMIZER, map_location="cpu", weights_only=True))
 
     @cached_property

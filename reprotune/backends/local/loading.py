@@ -1,6 +1,8 @@
 """A stock transformers model with a stock PEFT adapter, on the best device and dtype at hand, and its files."""
 
+import errno
 import warnings
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -13,20 +15,18 @@ from safetensors.torch import load_file, save
 from reprotune import UserError
 from reprotune.formats.params import Params
 from reprotune.formats.storage import write_json
-from reprotune.model.source import ADAPTER_CONFIG, ADAPTER_WEIGHTS, Source, loading
+from reprotune.model.source import ADAPTER_CONFIG, ADAPTER_WEIGHTS, Source, is_whole, loading
 
 
 def load_model(params: Params, source: Source, adapter: Path | None, train: bool) -> Any:
-    transformers.logging.disable_progress_bar()
+    """`adapter` may also be a whole trained model. All weights train in float32, and are used in it afterwards."""
     device = _device(params.runtime.device)
+    if adapter and is_whole(adapter):
+        return _whole(replace(source, location=str(adapter), commit=None), torch.float32, device).requires_grad_(train)
+    if train and not adapter and params.lora.rank == 0:
+        return _whole(source, torch.float32, device).requires_grad_(True)
     dtype = _fastest_dtype(device) if params.model.dtype == "auto" else getattr(torch, params.model.dtype)
-    with loading(source.location):
-        model, report = transformers.AutoModelForCausalLM.from_pretrained(
-            source.location, dtype=dtype, device_map=device, output_loading_info=True, **source.options
-        )
-    if missing := sorted(report["missing_keys"]):
-        raise UserError(f"{source.location} has no weights for {missing[0]}. Name a whole causal language model.")
-    model.generation_config = transformers.GenerationConfig()
+    model = _whole(source, dtype, device)
     if adapter:
         with loading(f"the adapter in {adapter}"):
             config = PeftConfig.from_pretrained(str(adapter))
@@ -54,6 +54,18 @@ def load_model(params: Params, source: Source, adapter: Path | None, train: bool
                 raise UserError(f"lora.targets: {source.location} has no `{target}`. It has {', '.join(layers)}.")
         model = _attach(model, config, source, params.seed)
     return model.eval() if train else model.eval().requires_grad_(False)
+
+
+def _whole(source: Source, dtype: torch.dtype, device: torch.device) -> Any:
+    transformers.logging.disable_progress_bar()
+    with loading(source.location):
+        model, report = transformers.AutoModelForCausalLM.from_pretrained(
+            source.location, dtype=dtype, device_map=device, output_loading_info=True, **source.options
+        )
+    if missing := sorted(report["missing_keys"]):
+        raise UserError(f"{source.location} has no weights for {missing[0]}. Name a whole causal language model.")
+    model.generation_config = transformers.GenerationConfig()
+    return model.eval()
 
 
 def _is_matrix(module: torch.nn.Module) -> bool:
@@ -87,6 +99,18 @@ def _fastest_dtype(device: torch.device) -> torch.dtype:
     else:
         native = any(torch.cpu.get_capabilities().get(feature) for feature in ("avx512_bf16", "amx_bf16"))
     return torch.bfloat16 if native else torch.float32
+
+
+def save_whole(model: Any, folder: Path) -> None:
+    try:
+        model.save_pretrained(folder)
+    except SafetensorError as error:  # it hides the system's error in a text
+        raise OSError(errno.ENOSPC if "os error 28" in str(error) else errno.EIO, str(error), str(folder)) from None
+
+
+def load_whole(model: Any, folder: Path) -> None:
+    """Through the model's own class, which knows how its files name, tie and shard the weights."""
+    model.load_state_dict(type(model).from_pretrained(folder, dtype=model.dtype).state_dict())
 
 
 def adapter_weights(model: Any) -> dict[str, torch.Tensor]:

@@ -24,7 +24,8 @@ def pack_if_exact(model: Any) -> str | None:
         expected = score_plain(model, data[1:], 1.0, None)[0]
         model.set_attn_implementation(attention.NAME)
         try:
-            _mark_large_scores(model)
+            if model.dtype != torch.float32:
+                _mark_large_scores(model)
             gap = np.abs(np.subtract(score_packed(model, data, 1.0, None, 64)[1], expected)).mean()
             reason = None if gap < (1e-4 if model.dtype == torch.float32 else 0.25) else "a trial gave other log-probs"
         except attention.Unsupported as error:

@@ -1,16 +1,20 @@
-"""Multi-label answers: parsing, scores, and the baselines that a language model has to beat."""
+"""Answers that are labels: parsing, scores, and the baselines that a language model has to beat."""
 
 import re
 from collections import Counter
-from collections.abc import Collection, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
 from statistics import fmean
 from unicodedata import normalize
 
+from reprotune import UserError
+from reprotune.formats.records import folded
 from reprotune.formats.storage import Row
 
 Labels = frozenset[str]
-_WRAPPING = " \t\r.!`'\"*[]()-"
+_QUOTES = " \t\r.!`'\"*"
+_WRAPPING = _QUOTES + "[]()-"
+_SEPARATOR = re.compile(r"[,;\n]")
 
 
 @dataclass(frozen=True)
@@ -25,14 +29,31 @@ class Answer:
         return len(self.labels) + self.junk
 
 
+class Vocabulary:
+    """A task's labels. Letter case does not matter, and neither do quotes or a full stop around a label."""
+
+    def __init__(self, labels: Sequence[str], several: bool) -> None:
+        self.labels, self._several = list(labels), several
+        self._by_key = {folded(label): label for label in labels}
+        if len(self._by_key) < len(labels):
+            raise UserError("task.labels names a label twice. Letter case does not tell labels apart.")
+        if several and (joined := [label for label in labels if _SEPARATOR.search(label)]):
+            raise UserError(f"The label {joined[0]!r} has a comma or semicolon, as between two labels. Rename it.")
+
+    def find(self, text: str) -> str | None:
+        """The closest reading comes first, so that `-1` is not taken for `1`."""
+        key = folded(text)
+        readings = (key, key.strip(_QUOTES), key.strip(_WRAPPING))
+        return next((self._by_key[reading] for reading in readings if reading in self._by_key), None)
+
+    def read(self, reply: str) -> Answer:
+        """Where a row has one label, a reply that lists several names none."""
+        found = [self.find(piece) for piece in (split_labels(reply) if self._several else [reply])]
+        return Answer(frozenset(filter(None, found)), found.count(None))
+
+
 def split_labels(text: str) -> list[str]:
-    """Split on commas, semicolons and lines. Letter case, quotes and a full stop around a label do not matter."""
-    return [piece for raw in re.split(r"[,;\n]", normalize("NFKC", text).lower()) if (piece := raw.strip(_WRAPPING))]
-
-
-def parse_answer(reply: str, known: Collection[str]) -> Answer:
-    pieces = split_labels(reply)
-    return Answer(frozenset(piece for piece in pieces if piece in known), sum(piece not in known for piece in pieces))
+    return [piece.strip() for piece in _SEPARATOR.split(normalize("NFKC", text)) if piece.strip(_WRAPPING)]
 
 
 def f1(answer: Answer, gold: Labels) -> float:
@@ -46,6 +67,10 @@ def overall_metrics(answers: Sequence[Answer], golds: Sequence[Labels]) -> dict[
         "exact": fmean(answer == Answer(gold) for answer, gold in pairs),
         "any": fmean(bool(answer.labels & gold) for answer, gold in pairs),
     }
+
+
+def macro_f1(by_label: Sequence[Row]) -> dict[str, float]:
+    return {"macro_f1": fmean(row["score"] for row in by_label if row["rows"])}
 
 
 def label_rows(answers: Sequence[Answer], golds: Sequence[Labels], known: Sequence[str]) -> list[Row]:
@@ -65,7 +90,7 @@ def label_rows(answers: Sequence[Answer], golds: Sequence[Labels], known: Sequen
     ]
 
 
-def best_constant(golds: Sequence[Labels]) -> Labels:
+def best_constant(golds: Sequence[Labels], several: bool = True) -> Labels:
     """The one answer with the highest mean F1 on `golds`.
 
     For a fixed size, F1 is a sum over the answer's labels, so the best answer of each size is a top-k.
@@ -81,11 +106,13 @@ def best_constant(golds: Sequence[Labels]) -> Labels:
         top = sorted(known, key=lambda label: -gains[label])[:size]
         return sum(gains[label] for label in top), frozenset(top)
 
-    return max((best_of_size(size) for size in range(1, len(known) + 1)), key=lambda scored: scored[0])[1]
+    return max(map(best_of_size, range(1, len(known) + 1 if several else 2)), key=lambda scored: scored[0])[1]
 
 
-def tfidf_guesses(texts: Sequence[str], golds: Sequence[Labels], held_out: Sequence[str]) -> list[Labels]:
-    """TF-IDF with a logistic regression per label: the labels over one half, and always the likeliest one."""
+def tfidf_guesses(
+    texts: Sequence[str], golds: Sequence[Labels], held_out: Sequence[str], several: bool
+) -> list[Labels]:
+    """TF-IDF with a logistic regression per label: the likeliest label and, with `several`, all over one half."""
     import numpy as np
     from sklearn.feature_extraction.text import TfidfVectorizer
     from sklearn.linear_model import LogisticRegression
@@ -99,4 +126,4 @@ def tfidf_guesses(texts: Sequence[str], golds: Sequence[Labels], held_out: Seque
         if not all(has_label):
             model = LogisticRegression(C=10, class_weight="balanced", solver="liblinear", random_state=0)
             chances[:, column] = model.fit(known_rows, has_label).predict_proba(new_rows)[:, 1]
-    return [frozenset(known[i] for i in np.flatnonzero(row >= min(0.5, row.max()))) for row in chances]
+    return [frozenset(known[i] for i in (row.argmax(), *np.flatnonzero(several & (row >= 0.5)))) for row in chances]

@@ -1,0 +1,9 @@
+# What `reprotune init --data` changes.
+task:
+  rewards: [{name: word_f1, weight: 1.0}]
+grpo:
+  max_new_tokens: 96
+  lr: 1.0e-4
+evaluate:
+  max_new_tokens: 96
+  max_rows: 500

@@ -1,0 +1,14 @@
+# What `reprotune init --data` changes.
+sft:
+  steps: null
+  epochs: 1
+  decay: linear
+  validate_every: 50
+  patience: 3
+grpo:
+  max_new_tokens: 256
+  lr: 2.0e-5
+  curriculum: []
+evaluate:
+  max_rows: 500
+  max_new_tokens: 256

@@ -1,0 +1,34 @@
+task:
+  name: reasoning
+  prompt_column: null # null looks for question, problem, prompt and the like
+  answer_column: null # null looks for a number or a worked solution in answer, ground_truth, solution and the like
+  system: null # null asks for steps and then `#### number`; "" gives no instruction
+  weights: {correct: 2.0, format: 0.5, variety: 0.3, length: 0.2} # the last two are paid only beside a right answer
+  min_words: 10 # length is paid above this
+
+data:
+  path: data/problems.py
+
+sft:
+  steps: 200
+  batch_size: 16
+  lr: 5.0e-4
+  decay: none
+  validate_every: 10
+  patience: 2
+
+grpo:
+  steps: 50
+  max_new_tokens: 64
+  lr: 1.0e-4
+  validate_every: 25
+  validation_rows: 128
+  curriculum_window: 256
+  curriculum:
+    - {mix: {easy: 1, medium: 3, hard: 1}, steps: 20, min_steps: 5, until_above: {correct: 0.6}}
+    - {mix: {easy: 1, medium: 4, hard: 5}}
+
+evaluate:
+  max_rows: 192
+  max_new_tokens: 64
+  pass_at: [2]

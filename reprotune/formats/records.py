@@ -1,0 +1,49 @@
+"""A row of a user's file, and how its columns and cells are read whatever their spelling."""
+
+import re
+from collections.abc import Mapping
+from functools import lru_cache
+from typing import Any
+from unicodedata import normalize
+
+from reprotune import UserError
+
+Record = Mapping[str, Any]
+_INVISIBLE = re.compile("[\u200b\ufeff]")
+
+
+class Cells(dict[str, str]):
+    """A record of a CSV or TSV file, where numbers are text too."""
+
+
+def folded(text: str) -> str:
+    """The form in which two spellings of a name are compared."""
+    return " ".join(_INVISIBLE.sub("", normalize("NFKC", text)).casefold().split())
+
+
+@lru_cache(maxsize=4096)
+def column_key(name: str) -> str:
+    return re.sub(r"[\s_-]+", "_", folded(name).strip(":* "))
+
+
+def fields(record: Any) -> dict[str, Any]:
+    """An object's values by `column_key`. Anything else has none."""
+    if not isinstance(record, dict | Mapping):
+        return {}
+    found = {column_key(name): value for name, value in record.items()}
+    if len(found) < len(record):
+        names = [name for name in record if sum(column_key(name) == column_key(other) for other in record) > 1]
+        raise UserError(f"its columns {names[0]!r} and {names[1]!r} differ only in spelling. Rename one")
+    return found
+
+
+def text_of(value: Any, column: str) -> str:
+    """A cell as text, without the space around it. An indent stays, since code needs it."""
+    if isinstance(value, str):
+        text = normalize("NFC", value.replace("\r\n", "\n")).rstrip()
+        return text if text.startswith(("    ", "\t")) else text.lstrip()
+    if isinstance(value, list | dict):
+        raise UserError(f"`{column}` holds a {'list' if isinstance(value, list) else 'JSON object'}. Put a text there")
+    if isinstance(value, float) and value.is_integer():  # pandas widens a column of whole numbers that has a gap
+        return str(int(value))
+    return "" if value is None else str(value)

@@ -1,0 +1,136 @@
+"""The params that say what to learn: `task.*`, which differs from task to task, and the phases of a curriculum."""
+
+import re
+from typing import Annotated, Any, Literal, Self
+
+from pydantic import (
+    BaseModel,
+    ConfigDict,
+    Discriminator,
+    Field,
+    NonNegativeFloat,
+    NonNegativeInt,
+    PositiveInt,
+    Tag,
+    model_validator,
+)
+
+Columns = str | Annotated[list[str], Field(min_length=1)] | None
+Label = str | int | bool
+# Each built-in reward, with the options that it takes. It needs the ones named `pattern` and `json_schema`.
+BUILT_IN_REWARDS = {
+    "exact_match": {"column"},
+    "numeric": {"column", "tolerance"},
+    "word_f1": {"column"},
+    "regex": {"pattern"},
+    "json_schema": {"json_schema"},
+}
+_OWN_FUNCTION = re.compile(r"task/(?!.*\.\./)[^:]+\.py:\w+")  # DVC watches that folder and no other
+
+
+class Section(BaseModel):
+    model_config = ConfigDict(extra="forbid", frozen=True, strict=True, allow_inf_nan=False)
+
+
+class MemoryRoutingParams(Section):
+    name: Literal["memory-routing"] = "memory-routing"
+    reward: Literal["f1", "composite"] = "f1"
+
+
+class ClassifyParams(Section):
+    name: Literal["classify"] = "classify"
+    text_column: Columns = None
+    label_column: str | None = None
+    labels: Annotated[list[Label] | dict[Label, str], Field(min_length=2)] | None = None
+    multi_label: bool | None = None
+    system: str | None = None
+
+
+class PromptParams(Section):
+    """What the tasks that read a prompt and an answer have in common."""
+
+    prompt_column: Columns = None
+    answer_column: str | None = None
+    system: str | None = None
+
+
+class RewardParams(Section):
+    name: str
+    weight: float = 1.0
+    column: str | None = None
+    tolerance: NonNegativeFloat | None = None
+    pattern: str | None = None
+    json_schema: dict[str, Any] | None = None
+
+    @model_validator(mode="after")
+    def _options_fit(self) -> Self:
+        if self.name not in BUILT_IN_REWARDS and not _OWN_FUNCTION.fullmatch(self.name):
+            raise ValueError(f"Name one of {', '.join(BUILT_IN_REWARDS)}, or a function as task/FILE.py:FUNCTION")
+        given = set(self.model_dump(exclude_none=True, exclude={"name", "weight"}))
+        taken = BUILT_IN_REWARDS.get(self.name, set())
+        if surplus := given - taken:
+            raise ValueError(f"{self.name} takes no `{min(surplus)}`")
+        if missing := (taken & {"pattern", "json_schema"}) - given:
+            raise ValueError(f"{self.name} needs a `{min(missing)}`")
+        return self
+
+
+class CustomParams(PromptParams):
+    name: Literal["custom"] = "custom"
+    rewards: Annotated[list[RewardParams], Field(min_length=1)] = [RewardParams(name="word_f1")]
+    conversational: bool | None = None
+
+
+class CalibrationParams(PromptParams):
+    name: Literal["calibration"] = "calibration"
+    # Above 1, giving up would pay more than an honest attempt.
+    brier_weight: Annotated[float, Field(gt=0, le=1)] = 1.0
+
+
+class ReasoningWeights(Section):
+    correct: NonNegativeFloat = 2.0
+    format: NonNegativeFloat = 0.5
+    variety: NonNegativeFloat = 0.3
+    length: NonNegativeFloat = 0.2
+
+
+class ReasoningParams(PromptParams):
+    name: Literal["reasoning"] = "reasoning"
+    weights: ReasoningWeights = ReasoningWeights()
+    min_words: NonNegativeInt = 10
+
+
+def _task_name(given: Any) -> Any:
+    return given.get("name", "memory-routing") if isinstance(given, dict) else getattr(given, "name", None)
+
+
+TaskParams = Annotated[
+    Annotated[MemoryRoutingParams, Tag("memory-routing")]
+    | Annotated[ClassifyParams, Tag("classify")]
+    | Annotated[CustomParams, Tag("custom")]
+    | Annotated[CalibrationParams, Tag("calibration")]
+    | Annotated[ReasoningParams, Tag("reasoning")],
+    Discriminator(_task_name),
+]
+
+
+class Phase(Section):
+    """It ends after `steps`, or sooner once it has had `min_steps` and every bound on a rolling figure holds."""
+
+    mix: dict[str | int, NonNegativeFloat] = {}
+    steps: PositiveInt | None = None
+    min_steps: PositiveInt = 1
+    until_above: dict[str, float] = {}
+    until_below: dict[str, float] = {}
+    worst_domains: PositiveInt | None = None
+    show_difficulty: bool = False
+
+    @model_validator(mode="after")
+    def _can_be_drawn(self) -> Self:
+        if self.mix and not any(self.mix.values()):
+            raise ValueError("Give at least one difficulty a weight above 0")
+        return self
+
+    @property
+    def ends(self) -> bool:
+        return bool(self.steps or self.until_above or self.until_below)

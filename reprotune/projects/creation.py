@@ -1,0 +1,142 @@
+"""`reprotune init`: the pipeline, a recipe's params and files, and perhaps the user's data and rewards."""
+
+import ast
+import re
+import shutil
+import subprocess
+import sys
+from pathlib import Path
+from typing import Any
+
+from ruamel.yaml import YAML
+
+from reprotune import UserError
+from reprotune.formats.params import parse_params
+from reprotune.projects import editing, template
+
+DEFAULT_RECIPE = "memory-routing"  # this repository's own params.yaml and sample
+_SAMPLE = "data/sample.jsonl"
+_RECIPES = template.ROOT / "recipes"
+_README = """# A reprotune project
+
+It was made from the `{recipe}` recipe. `params.yaml` explains every param.
+
+```sh
+reprotune check                         # validate params, data and rewards
+dvc repro                               # train, evaluate and release; then open metrics/report.html
+reprotune predict "Your text"
+dvc exp run -n gentle -S grpo.lr=1e-5   # try an idea
+reprotune compare HEAD gentle           # after a commit of the first run
+```
+
+Git ignores rows under `data/`: track yours with `dvc add`.
+After you install another reprotune, run `reprotune upgrade`.
+"""
+
+
+def recipes() -> list[str]:
+    return [DEFAULT_RECIPE, *sorted(path.parent.name for path in _RECIPES.glob("*/params.yaml"))]
+
+
+def create(folder: Path, recipe: str, data: Path | None, reward: Path | None, changes: list[str]) -> None:
+    """A failure leaves nothing behind."""
+    if recipe not in recipes():
+        raise UserError(f"There is no recipe {recipe!r}. Choose from {', '.join(recipes())}.")
+    if folder.exists() and (not folder.is_dir() or any(folder.iterdir())):
+        raise UserError(f"{folder} exists and is not an empty folder. Name a new one.")
+    if reward and recipe != "custom":
+        raise UserError("--reward is for the custom recipe. Add --recipe custom.")
+    if data and (not data.exists() or folder.resolve().is_relative_to(data.resolve())):
+        raise UserError(f"--data {data} {'holds the project itself' if data.exists() else 'does not exist'}.")
+    if not shutil.which("git"):
+        raise UserError("git is not installed, and DVC needs it. Install git.")
+    params = _params(recipe, data, reward, changes)
+    existed = folder.exists()
+    try:
+        _write(folder, recipe, params, data, reward)
+        _commit(folder, recipe, data)
+    except BaseException:
+        for path in folder.iterdir() if existed else [folder]:
+            shutil.rmtree(path, ignore_errors=True) if not path.is_file() else path.unlink()
+        raise
+
+
+def _params(recipe: str, data: Path | None, reward: Path | None, changes: list[str]) -> str:
+    text = (template.ROOT / "params.yaml").read_text("utf-8")
+    if (own := _RECIPES / recipe / "params.yaml").exists():
+        text = editing.with_recipe(text, own.read_text("utf-8"))
+    values: dict[str, Any] = {}
+    if data:
+        if (for_own_data := _RECIPES / recipe / "own-data.yaml").exists():
+            values |= editing.flattened(YAML(typ="safe").load(for_own_data))
+        values["data.path"] = _place_of(data)
+    if reward:
+        values["task.rewards"] = [{"name": f"task/{reward.name}:{name}", "weight": 1.0} for name in _rewards_in(reward)]
+    text = editing.with_values(text, values | dict(map(editing.parse_change, changes)))
+    parse_params(YAML(typ="safe", pure=True).load(text), "params.yaml")
+    return text
+
+
+def _place_of(data: Path) -> str:
+    """Under a name that no stage writes to, and that neither DVC nor git reads as a pattern."""
+    name = re.sub(r"[^\w.-]+", "-", data.resolve().name if data.is_dir() else data.name).lstrip(".-")
+    return f"data/{'own-' * (name.lower() in ('prepared', 'predictions', ''))}{name}"
+
+
+def _rewards_in(file: Path) -> list[str]:
+    """The public functions that take `completions`, found without running the file."""
+    try:
+        statements = ast.parse(file.read_bytes()).body
+    except SyntaxError as error:
+        raise UserError(f"{file}, line {error.lineno}: not valid Python ({error.msg}).") from None
+    functions = [node for node in statements if isinstance(node, ast.FunctionDef | ast.AsyncFunctionDef)]
+    names = [
+        function.name
+        for function in functions
+        if not function.name.startswith("_")
+        and "completions" in [argument.arg for argument in function.args.args + function.args.kwonlyargs]
+    ]
+    if not names:
+        raise UserError(f"{file} has no reward. Write one as `def reward(completions, **kwargs)`, returning a list.")
+    return names
+
+
+def _write(folder: Path, recipe: str, params: str, data: Path | None, reward: Path | None) -> None:
+    files = template.pipeline()[0] | {name: (template.ROOT / name).read_text("utf-8") for name in template.STARTERS}
+    files |= {"params.yaml": params, "README.md": _README.format(recipe=recipe)}
+    home = template.ROOT if recipe == DEFAULT_RECIPE else _RECIPES / recipe
+    # A recipe's rewards are written for its own rows.
+    patterns = [] if data else [_SAMPLE] if recipe == DEFAULT_RECIPE else ["data/*.*", *["task/*.py"] * (not reward)]
+    own = [path for pattern in patterns for path in sorted(home.glob(pattern))]
+    files |= {path.relative_to(home).as_posix(): path.read_text("utf-8") for path in own}
+    in_git = "".join(f"!/{name}\n" for name in files if name.startswith("data/"))
+    files[".gitignore"] = files[".gitignore"].replace(f"!/{_SAMPLE}\n", in_git)
+    for name, text in files.items():
+        template.write_text(folder / name, text)
+    template.accept_installed(folder)
+    if reward:
+        shutil.copyfile(reward, folder / "task" / reward.name)
+    if data:
+        for source in data.iterdir() if data.is_dir() else [data]:
+            target = folder / _place_of(data) / source.relative_to(data)
+            if source.is_file() and not source.name.startswith(".") and source.suffix != ".dvc":
+                target.parent.mkdir(parents=True, exist_ok=True)
+                shutil.copyfile(source, target)
+
+
+def _commit(folder: Path, recipe: str, data: Path | None) -> None:
+    def run(*command: str) -> None:
+        done = subprocess.run(command, cwd=folder, capture_output=True, text=True, check=False)
+        if done.returncode:
+            raise UserError(f"`{' '.join(command)}` failed: {(done.stderr or done.stdout).strip()}")
+
+    run("git", "init", "--quiet")
+    if data:
+        run(sys.executable, "-m", "dvc", "add", _place_of(data))
+    if subprocess.run(["git", "var", "GIT_COMMITTER_IDENT"], cwd=folder, capture_output=True, check=False).returncode:
+        # DVC's experiments are commits too, and need one as much as this commit does.
+        run("git", "config", "user.name", "reprotune")
+        run("git", "config", "user.email", "reprotune@example.invalid")
+        print("git knows no name for you, so this project commits as `reprotune`. Change that in its .git/config.")
+    run("git", "add", "--all")
+    run("git", "commit", "--quiet", "--message", f"Start from the {recipe} recipe")

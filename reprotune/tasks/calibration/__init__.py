@@ -1,0 +1,1 @@
+"""Calibrated answering: give an answer, and the chance that it is right."""

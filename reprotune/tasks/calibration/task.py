@@ -1,0 +1,146 @@
+"""The task, whose reward is 1 for a right answer minus a weighted Brier score.
+
+The Brier score is strictly proper, so the true chance is the best confidence to state. At that confidence an attempt
+with chance q expects q - w q (1 - q), which for a weight w up to 1 is never below the 0 that giving up earns.
+"""
+
+import re
+from collections import Counter, defaultdict
+from collections.abc import Sequence
+from dataclasses import dataclass
+from statistics import fmean
+
+from reprotune.formats.examples import Example, Message, last_said
+from reprotune.formats.records import Record, fields, folded, text_of
+from reprotune.formats.storage import Row, seed_of
+from reprotune.formats.task_params import CalibrationParams
+from reprotune.tasks import columns, conversations
+from reprotune.tasks.calibration.figures import Outcomes, calibration_figures, reliability
+from reprotune.tasks.calibration.grading import choices_in, is_right
+from reprotune.tasks.calibration.parsing import parse_claim
+from reprotune.tasks.protocol import Dropped, Grade, Summary, Task, Transcript, grades_by, mean_parts
+
+SYSTEM = (
+    "Reply as <confidence>N</confidence><answer>TEXT</answer>. N is the chance, from 0 to 100, that your answer is "
+    "right: from 90 near certain, from 70 likely, from 50 even, from 30 doubtful, and below that a guess. "
+    "Confident errors cost most."
+)
+FORMAT_FAILURE = -1.0  # no well-formed reply earns less, so leaving out the confidence never hides an error
+_ANSWERS = ("answer", "ground_truth", "completion", "response", "output")
+_HINTS = {True: "Answer with the label of one choice.", False: "Answer with a number or a few words."}
+
+
+def reward_of(confidence: float, right: bool, brier_weight: float) -> float:
+    return right - brier_weight * (confidence - right) ** 2
+
+
+@dataclass(frozen=True)
+class Calibration(Task):
+    params: CalibrationParams
+
+    @property
+    def system(self) -> str:
+        return SYSTEM if self.params.system is None else self.params.system
+
+    @property
+    def columns(self) -> list[str]:
+        return conversations.known_columns(self.params, _ANSWERS)
+
+    def example(self, record: Record) -> Example:
+        """No file knows how often this model will be right, so demonstrations spread their confidence evenly.
+
+        SFT then teaches the format and the answers, and leaves GRPO the whole range to choose from.
+        """
+        row = fields(record)
+        prompt, answer, is_chat = conversations.read_conversation(row, self.params, _ANSWERS)
+        if not is_chat:
+            columns.require(row, self.params.answer_column, _ANSWERS, "answer_column")
+        if not answer:
+            raise Dropped("no answer")
+        gold, question = answer[-1]["content"], last_said(prompt, "user")
+        confidence = 10 + 10 * (seed_of(folded(question)) % 9)
+        shown = {"role": "assistant", "content": f"<confidence>{confidence}</confidence><answer>{gold}</answer>"}
+        facts = {
+            "expected": gold,
+            "aliases": [alias for alias in _aliases(row) if alias != gold],
+            "domain": folded(text_of(row.get("domain"), "domain")) or "general",
+        }
+        return Example([*self._instructed(prompt), shown], facts)
+
+    def prompt(self, given: str | Record) -> list[Message]:
+        return self._instructed(conversations.read_input(given, self.params))
+
+    def _instructed(self, prompt: list[Message]) -> list[Message]:
+        """The hint follows from the question alone, so that a new question gets the one it would have in training."""
+        question = prompt[-1]["content"]
+        hinted = prompt[-1] | {"content": f"{question}\n{_HINTS[bool(choices_in(question))]}"}
+        return conversations.with_system([*prompt[:-1], hinted], self.system)
+
+    def parse(self, reply: str) -> Row:
+        """A reply that states no confidence is given none."""
+        claim = parse_claim(reply)
+        return {"answer": claim.answer, "confidence": claim.confidence if claim.well_formed else None}
+
+    def grade(self, transcripts: Sequence[Transcript]) -> list[Grade]:
+        return [self.grade_reply(transcript.reply, transcript.example) for transcript in transcripts]
+
+    def grade_reply(self, reply: str, example: Example) -> Grade:
+        claim = parse_claim(reply)
+        right, confidence = not claim.abstained and _is_right(claim.answer, example), claim.confidence / 100
+        reward = reward_of(confidence, right, self.params.brier_weight) if claim.well_formed else FORMAT_FAILURE
+        parts = {"correct": right, "confidence": confidence, "format": claim.well_formed, "abstained": claim.abstained}
+        return Grade(reward, reward, {name: float(value) for name, value in parts.items()})
+
+    def measures(self, grades: Sequence[Grade]) -> dict[str, float]:
+        figures = calibration_figures(_outcomes(grades))
+        return {name: figures[name] for name in ("ece", "mce", "brier", "overconfidence", "underconfidence")}
+
+    def weakness(self, grades: Sequence[Grade]) -> float:
+        return self.measures(grades)["ece"]
+
+    def summarize(self, transcripts: Sequence[Transcript], grades: Sequence[Grade]) -> Summary:
+        breakdown = [
+            {"group": name, "rows": len(held), "score": fmean(grade.score or 0 for grade in held)}
+            | calibration_figures(_outcomes(held))
+            for fact in ("domain", "difficulty")
+            for name, held in grades_by(fact, transcripts, grades).items()
+        ]
+        shares = {name: mean_parts(grades)[name] for name in ("format", "abstained")}
+        return Summary(calibration_figures(_outcomes(grades)) | shares, breakdown, reliability(_outcomes(grades)))
+
+    def baselines(self, train: Sequence[Example], held_out: Sequence[Transcript]) -> dict[str, list[float]]:
+        """Each states one confidence throughout: the best one in hindsight, which is its accuracy on these rows."""
+        answers = defaultdict[str, Counter[str]](Counter)
+        for example in train:
+            answers[example.facts["domain"]][example.expected] += 1
+        commonest = {domain: counts.most_common(1)[0][0] for domain, counts in answers.items()}
+        rights = {
+            "commonest": [_is_right(commonest.get(t.example.facts["domain"], ""), t.example) for t in held_out],
+            "constant_confidence": [bool(grade.parts["correct"]) for grade in self.grade(held_out)],
+        }
+        accuracy = {name: fmean(found) for name, found in rights.items()}
+        return {
+            name: [reward_of(accuracy[name], right, self.params.brier_weight) for right in found]
+            for name, found in rights.items()
+        }
+
+
+def _is_right(answer: str, example: Example) -> bool:
+    question = last_said(example.prompt, "user")
+    for hint in _HINTS.values():
+        question = question.partition(f"\n{hint}")[0]
+    golds = [example.expected, *example.facts["aliases"]]
+    return bool(answer) and is_right(answer, golds, example.facts["domain"], question)
+
+
+def _aliases(row: Record) -> list[str]:
+    """A list or, in a table, a printed list or texts between `|` signs."""
+    given = row.get("answer_aliases") or row.get("aliases") or []
+    if isinstance(given, str):
+        quoted = re.findall(r""""([^"]*)"|'([^']*)'""", given)
+        given = ["".join(pair) for pair in quoted] if given.startswith("[") else given.split("|")
+    return [text for alias in (given if isinstance(given, list) else [given]) if (text := text_of(alias, "aliases"))]
+
+
+def _outcomes(grades: Sequence[Grade]) -> Outcomes:
+    return [(grade.parts["confidence"], grade.parts["correct"]) for grade in grades]

@@ -1,0 +1,1 @@
+"""Classification: name one label of a text, or several."""

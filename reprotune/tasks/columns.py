@@ -1,0 +1,33 @@
+"""Find the columns that a task reads: the ones that params name, or else the usual ones."""
+
+from collections.abc import Sequence
+
+from reprotune import UserError
+from reprotune.formats.records import Record, column_key, text_of
+from reprotune.formats.task_params import Columns
+
+
+def keys_of(named: Columns) -> list[str]:
+    return [column_key(name) for name in ([named] if isinstance(named, str) else named or [])]
+
+
+def first_of(row: Record, usual: Sequence[str]) -> str | None:
+    """The first of the `usual` columns that is filled or, failing that, present."""
+    present = [name for name in usual if name in row]
+    return next((name for name in present if row[name] not in (None, "")), present[0] if present else None)
+
+
+def require(row: Record, named: Columns, usual: Sequence[str], param: str) -> list[str]:
+    keys = keys_of(named) or [first_of(row, usual) or param.removesuffix("_column")]
+    for key in keys:
+        if key not in row:
+            found = ", ".join(repr(name[:40]) for name in list(row)[:20])
+            raise UserError(f"it has no column `{key}`, only {found}. Set task.{param} to the right one")
+    return keys
+
+
+def joined(row: Record, keys: Sequence[str]) -> str:
+    """One column's text, or a line with the name and the text of each of several."""
+    if len(keys) == 1:
+        return text_of(row[keys[0]], keys[0])
+    return "\n".join(f"{key}: {text}" for key in keys if (text := text_of(row[key], key)))

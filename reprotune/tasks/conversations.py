@@ -1,0 +1,117 @@
+"""Rows in the common shapes as messages: chat, ShareGPT, prompt and completion, Alpaca, or columns named in params."""
+
+import ast
+import json
+import re
+from collections.abc import Sequence
+from typing import Any
+
+from reprotune import UserError
+from reprotune.formats.examples import Message
+from reprotune.formats.records import Record, fields, folded, text_of
+from reprotune.formats.task_params import PromptParams
+from reprotune.tasks import columns
+from reprotune.tasks.protocol import Dropped
+
+CHATS = ("messages", "conversations", "conversation")
+PROMPTS = (*CHATS, "prompt", "instruction", "question", "problem", "query", "input")
+ANSWERS = ("completion", "response", "output", "answer")
+_PRINTED_TURNS = re.compile(r"""\s*\[\s*\{\s*["'](role|content|from|value)["']\s*:""", re.IGNORECASE)
+_ROLES = {"system": "system", "developer": "system", "user": "user", "human": "user", "tool": "tool"}
+_ROLES |= dict.fromkeys(("assistant", "gpt", "chatgpt", "bot", "model"), "assistant")
+
+
+def known_columns(params: PromptParams, answers: Sequence[str] = ANSWERS) -> list[str]:
+    return [*(columns.keys_of(params.prompt_column) or PROMPTS), *(columns.keys_of(params.answer_column) or answers)]
+
+
+def read_conversation(
+    row: Record, params: PromptParams, answers: Sequence[str] = ANSWERS
+) -> tuple[list[Message], list[Message], bool]:
+    """The prompt, the messages that answer it (perhaps none), and whether the row held messages rather than text."""
+    keys = columns.require(row, params.prompt_column, PROMPTS, "prompt_column")
+    turns = _turns(row[keys[0]], keys[0]) if len(keys) == 1 else None
+    if turns is None:
+        text = columns.joined(row, keys)
+        if keys == ["instruction"] and (context := columns.first_of(row, ("input", "context"))):
+            text = f"{text}\n\n{text_of(row[context], context)}".rstrip()
+        prompt: list[Message] = [{"role": "user", "content": text}]
+    else:
+        prompt = turns
+    answer = _answer(row, params, answers)
+    if turns and turns[-1]["role"] == "assistant":
+        prompt, answer = turns[:-1], turns[-1:] if turns[-1]["content"] or "tool_calls" in turns[-1] else []
+    elif turns:  # earlier replies are a part of the prompt, and not there to be learnt
+        prompt = [turn | {"weight": 0} if turn["role"] == "assistant" else turn for turn in turns]
+    if not any(turn["content"] for turn in prompt if turn["role"] == "user"):
+        raise Dropped("no prompt")
+    if prompt[0]["role"] != "system" and (system := text_of(row.get("system"), "system")):
+        prompt = [{"role": "system", "content": system}, *prompt]
+    return prompt, answer, turns is not None
+
+
+def with_system(prompt: list[Message], system: str | None) -> list[Message]:
+    """The task's instruction comes first, and a row's own follows it in the same message."""
+    if not system:
+        return prompt
+    if prompt[0]["role"] == "system":
+        return [{"role": "system", "content": f"{system}\n\n{prompt[0]['content']}"}, *prompt[1:]]
+    return [{"role": "system", "content": system}, *prompt]
+
+
+def read_input(given: str | Record, params: PromptParams) -> list[Message]:
+    """The prompt for a text, or for a record that may lack its answer."""
+    if isinstance(given, str):
+        return read_conversation({"prompt": given}, PromptParams())[0]
+    return read_conversation(fields(given), PromptParams(prompt_column=params.prompt_column), ())[0]
+
+
+def _answer(row: Record, params: PromptParams, usual: Sequence[str]) -> list[Message]:
+    named = params.answer_column
+    key = columns.require(row, named, (), "answer_column")[0] if named else columns.first_of(row, usual)
+    if key is None:
+        return []
+    value = row[key]
+    if isinstance(value, list | dict) and "role" not in fields(value[0] if value and isinstance(value, list) else {}):
+        value = json.dumps(value, ensure_ascii=False)  # a structured answer is learnt as JSON
+    elif turns := _turns(value, key):
+        if turns[-1]["role"] != "assistant":
+            raise UserError(f"`{key}` must end with a message of the assistant")
+        return turns
+    return [{"role": "assistant", "content": text}] if (text := text_of(value, key)) else []
+
+
+def _turns(value: Any, column: str) -> list[Message] | None:
+    """None for a plain text."""
+    value = listed(value, column)
+    return [_message(turn, column) for turn in value] if isinstance(value, list) else None
+
+
+def listed(value: Any, column: str) -> Any:
+    """A table keeps a list of messages as JSON, or as Python prints it. Any other value stays as it is."""
+    if not isinstance(value, str) or not _PRINTED_TURNS.match(value):
+        return value
+    try:
+        return (
+            json.loads(value) if value.partition("{")[2].lstrip().startswith('"') else ast.literal_eval(value.strip())
+        )
+    except (ValueError, SyntaxError, RecursionError):
+        raise UserError(f"`{column}` starts like a list of messages and is not valid JSON. Mend it") from None
+
+
+def _message(turn: Any, column: str) -> Message:
+    given = fields(turn)
+    speaker, said = columns.first_of(given, ("role", "from")), columns.first_of(given, ("content", "value"))
+    if not speaker or not (said or given.get("tool_calls")):
+        raise UserError(f"each entry of `{column}` needs a `role` and a `content`, or ShareGPT's `from` and `value`")
+    if (role := _ROLES.get(folded(str(given[speaker])).rstrip(".:"))) is None:
+        raise UserError(f"`{column}` has the role {given[speaker]!r}. Use system, user, assistant or tool")
+    content = given[said] if said else ""
+    if isinstance(content, list):
+        if not all(isinstance(fields(part).get("text"), str) for part in content):
+            raise UserError(f"`{column}` has a part that is not text, such as an image. Remove it")
+        content = "".join(fields(part)["text"] for part in content)
+    extras = ("weight", "tool_calls", "tool_call_id", "name", "reasoning_content")
+    return {"role": role, "content": text_of(content, column)} | {
+        name: given[name] for name in extras if given.get(name) not in (None, [])
+    }

@@ -1,0 +1,96 @@
+"""The rewards that params can name. Each gives a reply 0 to 1, and takes a reply that was cut short for a failure."""
+
+import json
+import re
+from collections import Counter
+from collections.abc import Callable
+from fractions import Fraction
+from typing import Any
+
+from reprotune import UserError
+from reprotune.formats.examples import Example
+from reprotune.formats.records import column_key, fields, folded, text_of
+from reprotune.formats.task_params import BUILT_IN_REWARDS, RewardParams
+from reprotune.tasks import columns, numbers
+
+_REFERENCES = ("ground_truth", "solution", "target", "label")
+_FENCED = re.compile(r"```(?:json)?\s*(.*?)\s*```", re.DOTALL)
+
+
+def reference_of(example: Example, reward: RewardParams) -> str:
+    """What a reward compares replies with: its own column, the row's answer, or else a column such as ground_truth."""
+    if "column" not in BUILT_IN_REWARDS.get(reward.name, ()):
+        return ""
+    if example.answer and not reward.column:
+        text = example.answer
+    else:
+        row = fields(example.facts["columns"])
+        key = column_key(reward.column) if reward.column else columns.first_of(row, _REFERENCES)
+        if key not in row or key is None:
+            raise UserError(
+                f"it has no {f'column `{key}`' if key else 'answer'} for the reward {reward.name} to compare with. "
+                "Set that reward's `column`, or name another in task.rewards"
+            )
+        text = text_of(row[key], key)
+    if reward.name == "numeric" and text and _number_in(text) is None:
+        raise UserError(f"the reward numeric needs one number to compare with, and {text[-60:]!r} is none. Mend it")
+    return text
+
+
+def built_in(reward: RewardParams) -> Callable[[str, str], float]:
+    """A function of the reply and the reference."""
+    match reward.name:
+        case "exact_match":
+            return lambda reply, reference: float(_bare(reply) == _bare(reference))
+        case "word_f1":
+            return _word_f1
+        case "numeric":
+            return lambda reply, reference: _is_near(reply, reference, Fraction(str(reward.tolerance or 0)))
+        case "regex":
+            try:
+                pattern = re.compile(reward.pattern or "", re.DOTALL)
+            except re.error as error:
+                raise UserError(f"task.rewards: the pattern {reward.pattern!r} is not valid: {error}.") from None
+            return lambda reply, _: float(bool(pattern.search(reply.strip())))
+    return _schema_check(reward.json_schema or {})
+
+
+def _bare(text: str) -> str:
+    answer = numbers.delimited(text)
+    return folded(text if answer is None else answer).removesuffix(".")
+
+
+def _word_f1(reply: str, reference: str) -> float:
+    said, wanted = (Counter(re.findall(r"\w+", folded(text)) or folded(text).split()) for text in (reply, reference))
+    return 2 * (said & wanted).total() / (said.total() + wanted.total())
+
+
+def _number_in(reference: str) -> Fraction | None:
+    return numbers.value_of(numbers.delimited(reference) or reference)
+
+
+def _is_near(reply: str, reference: str, tolerance: Fraction) -> float:
+    value, gold = numbers.final_value(reply), _number_in(reference)
+    return float(value is not None and gold is not None and abs(value - gold) <= tolerance * abs(gold))
+
+
+def _schema_check(schema: dict[str, Any]) -> Callable[[str, str], float]:
+    from jsonschema import SchemaError, validators
+    from referencing import Registry
+
+    kind = validators.validator_for(schema)
+    try:
+        kind.check_schema(schema)
+    except SchemaError as error:
+        raise UserError(f"task.rewards: json_schema is not a valid schema: {error.message}.") from None
+    validator = kind(schema, registry=Registry())  # with an empty registry, a `$ref` fetches nothing
+
+    def check(reply: str, _: str) -> float:
+        fenced = _FENCED.fullmatch(reply.strip())
+        try:
+            # `int` refuses NaN and Infinity, which JSON does not have.
+            return float(validator.is_valid(json.loads(fenced[1] if fenced else reply, parse_constant=int)))
+        except (ValueError, RecursionError):
+            return 0.0
+
+    return check

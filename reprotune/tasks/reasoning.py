@@ -1,0 +1,114 @@
+"""Numeric reasoning: work a problem out in free text, and end on `#### number`.
+
+Length and variety are paid only beside a right answer, so that filler alone earns nothing.
+"""
+
+import re
+from collections import Counter
+from collections.abc import Sequence
+from dataclasses import dataclass
+from fractions import Fraction
+
+from reprotune import UserError
+from reprotune.formats.examples import Example, Message
+from reprotune.formats.records import Record, fields, text_of
+from reprotune.formats.task_params import ReasoningParams
+from reprotune.tasks import columns, conversations, numbers
+from reprotune.tasks.protocol import Dropped, Grade, Summary, Task, Transcript, mean_parts, scores_by
+
+SYSTEM = f"Work the problem out step by step. On the last line write {numbers.MARKER} and the number."
+_SOLUTIONS = ("solution", "response", "completion", "output", "answer")
+_RESULTS = ("ground_truth", "final_answer", "answer", "target")
+_CALCULATOR_NOTE = re.compile(r"<<[^<>]*>>")  # GSM8K's, which repeat the sum that they stand in
+
+
+@dataclass(frozen=True)
+class Reasoning(Task):
+    params: ReasoningParams
+    score_name: str = "accuracy"
+
+    @property
+    def system(self) -> str:
+        return SYSTEM if self.params.system is None else self.params.system
+
+    @property
+    def columns(self) -> list[str]:
+        return conversations.known_columns(self.params, (*_SOLUTIONS, *_RESULTS))
+
+    def example(self, record: Record) -> Example:
+        """A row with a worked solution is a demonstration too. One with a bare number is for GRPO alone."""
+        row = fields(record)
+        prompt, answer, is_chat = conversations.read_conversation(row, self.params, _SOLUTIONS)
+        solution = _CALCULATOR_NOTE.sub("", answer[-1]["content"]) if answer else ""
+        key = columns.first_of(row, _RESULTS)
+        if not is_chat:
+            columns.require(row, self.params.answer_column, (*_SOLUTIONS, *_RESULTS), "answer_column")
+        stated = (text_of(row[key], key) if key and not self.params.answer_column else "") or solution
+        if not stated:
+            raise Dropped("no answer")
+        gold = _gold_in(stated)
+        facts = {"expected": str(numbers.as_json(gold)), "value": str(gold)}
+        messages = conversations.with_system(prompt, self.system)
+        if (working := _working(solution)) and numbers.final_value(solution) == gold:
+            ending = facts["expected"] if Fraction(facts["expected"]) == gold else gold
+            messages = [*messages, {"role": "assistant", "content": f"{working}\n{numbers.MARKER} {ending}"}]
+            facts["difficulty"] = ("easy", "medium", "hard")[min(2, working.count("\n") // 2)]
+        return Example(messages, facts)
+
+    def oddities(self, record: Record, example: Example) -> list[str]:
+        return [] if example.answer else ["no worked solution that ends in the answer, so SFT passes over them"]
+
+    def prompt(self, given: str | Record) -> list[Message]:
+        return conversations.with_system(conversations.read_input(given, self.params), self.system)
+
+    def parse(self, reply: str) -> int | float | None:
+        return numbers.as_json(numbers.final_value(reply))
+
+    def grade(self, transcripts: Sequence[Transcript]) -> list[Grade]:
+        return [self.grade_reply(t.reply, Fraction(t.example.facts["value"]), t.truncated) for t in transcripts]
+
+    def grade_reply(self, reply: str, gold: Fraction, truncated: bool = False) -> Grade:
+        """A reply that was cut short has no answer: its `#### 12` may have been on its way to 125."""
+        value, words = None if truncated else numbers.final_value(reply), reply.split()
+        triples = list(zip(words, words[1:], words[2:], strict=False))
+        correct = value == gold
+        parts = {
+            "correct": correct,
+            "format": value is not None and reply.count(numbers.MARKER) == 1 and _ends_on_marker(reply),
+            "variety": correct and len(set(triples)) >= 0.5 * len(triples),
+            "length": correct and len(words) > self.params.min_words,
+        }
+        reward = sum(weight * parts[name] for name, weight in self.params.weights)
+        return Grade(reward, float(correct), {name: float(met) for name, met in parts.items()})
+
+    def summarize(self, transcripts: Sequence[Transcript], grades: Sequence[Grade]) -> Summary:
+        figures = mean_parts(grades)
+        return Summary(
+            {"reward": figures["reward"], "format": figures["format"]}, scores_by("difficulty", transcripts, grades)
+        )
+
+    def baselines(self, train: Sequence[Example], held_out: Sequence[Transcript]) -> dict[str, list[float]]:
+        [(commonest, _)] = Counter(example.facts["value"] for example in train).most_common(1)
+        return {"commonest": [float(row.example.facts["value"] == commonest) for row in held_out]}
+
+
+def _gold_in(text: str) -> Fraction:
+    """The last number of a solution is not taken on trust, as it is for a reply."""
+    ending = numbers.delimited(text)
+    said = re.split(r"(?i)answer(?: is|:)", text)[-1] if ending is None else ending
+    if (gold := numbers.value_of(said)) is None:
+        raise UserError(
+            f"its answer, {said[-60:]!r}, is not one number. Write it with a decimal point, as in 1200.5, "
+            f"or end the solution with `{numbers.MARKER} 1200.5`"
+        )
+    return gold
+
+
+def _working(solution: str) -> str:
+    """The solution without its answer line. A bare number, even with a unit, has no working."""
+    working = solution.rpartition(numbers.MARKER)[0].strip() if numbers.MARKER in solution else solution
+    return working if len(working.split()) > 3 or "=" in working else ""
+
+
+def _ends_on_marker(reply: str) -> bool:
+    return "\n" not in reply.rpartition(numbers.MARKER)[2].rstrip()

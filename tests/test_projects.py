@@ -1,0 +1,131 @@
+"""`reprotune init` and `upgrade`, also from a wheel that is installed outside the checkout."""
+
+import json
+import site
+import subprocess
+import sys
+import venv
+from pathlib import Path
+
+import pytest
+
+from reprotune import UserError
+from reprotune.data.prepare import prepare
+from reprotune.formats.params import load_params, read_yaml
+from reprotune.projects import editing, template
+from reprotune.projects.creation import create, recipes
+from reprotune.projects.upgrading import upgrade_project
+from reprotune.tasks import open_task
+from tests import tiny
+from tests.kills import ORDER
+from tests.projects import Project, stages_run
+from tests.runs import SMALL
+
+
+@pytest.fixture
+def made(tmp_path):
+    create(tmp_path / "project", "custom", None, None, [])
+    return tmp_path / "project"
+
+
+@pytest.mark.parametrize("recipe", recipes())
+def test_each_recipe_is_committed_whole_and_its_rows_fit_its_params(tmp_path, monkeypatch, recipe):
+    monkeypatch.setenv("GIT_CONFIG_GLOBAL", str(tmp_path / "none"))
+    create(tmp_path / "project", recipe, None, None, [])
+    monkeypatch.chdir(tmp_path / "project")
+    assert subprocess.check_output(["git", "status", "--porcelain", "--ignored"]) == b""
+    params = load_params(Path("params.yaml"))
+    assert editing.flattened(read_yaml(Path("params.yaml"))).keys() == editing.flattened(params.model_dump()).keys()
+    assert "clip_norm: 1.0 # of the gradient" in Path("params.yaml").read_text()
+    prepared = prepare(open_task(params.task), params.data, ["validation", "test"])
+    prepared.require_fit(params)
+    assert (params.task.name, len(prepared.splits["train"]) > 300) == (recipe, True)
+
+
+@pytest.mark.parametrize(
+    ("arguments", "message"),
+    [
+        (("sorting", None, None, []), "Choose from memory-routing, "),
+        (("classify", Path("nowhere.csv"), None, []), "does not exist"),
+        (("classify", None, tiny.SAMPLE, []), "--recipe custom"),
+        (("custom", None, Path(tiny.__file__), []), "has no reward"),
+        (("classify", None, None, ["task.lables=[a, b]"]), r"Did you mean task\.labels"),
+        (("classify", None, None, ["sft.lr"]), "NAME=VALUE"),
+    ],
+)
+def test_a_refused_init_leaves_nothing(tmp_path, arguments, message):
+    with pytest.raises(UserError, match=message):
+        create(tmp_path / "project", *arguments)
+    assert list(tmp_path.iterdir()) == []
+
+
+def test_init_never_writes_over_a_folder(made):
+    with pytest.raises(UserError, match="not an empty folder"):
+        create(made, "classify", None, None, [])
+    assert (made / "task/rewards.py").exists()
+
+
+def test_an_upgrade_keeps_edits_and_params(made, monkeypatch):
+    (made / "params.yaml").write_text("# mine\ntask: {name: custom}\nsft: {lr: 0.5} # too\n")
+    params, (files, code) = load_params(made / "params.yaml"), template.pipeline()
+    for name in ("dvc.yaml", "stages/sft.py"):
+        (made / name).write_text(files[name] + "# my edit\n")
+    newer = files | {name: files[name] + "# newer\n" for name in ("stages/sft.py", "stages/grpo.py")}
+    monkeypatch.setattr(template, "pipeline", lambda: (newer, code))
+    with pytest.raises(UserError, match=r"edited stages/sft\.py, and so"):
+        list(upgrade_project(made, overwrite=False))
+    assert (made / "stages/grpo.py").read_text() == files["stages/grpo.py"]
+    list(upgrade_project(made, overwrite=True))
+    ends = [
+        (made / name).read_text().splitlines()[-1]
+        for name in ("dvc.yaml", "stages/sft.py.orig", "stages/sft.py", "stages/grpo.py")
+    ]
+    assert ends == ["# my edit", "# my edit", "# newer", "# newer"]
+    assert load_params(made / "params.yaml") == params
+    assert read_yaml(made / "params.yaml")["grpo"]["curriculum"] == []
+    assert (made / "params.yaml").read_text().startswith("# mine")
+
+
+def install_wheel(folder):
+    """A new environment with the wheel, which borrows the other libraries and not this checkout's editable install."""
+    pip = [sys.executable, "-m", "pip", "--quiet", "--disable-pip-version-check"]
+    offline = ["--no-deps", "--no-index"]
+    subprocess.run([*pip, "wheel", *offline, "--no-build-isolation", "-w", folder, tiny.ROOT], check=True)
+    venv.create(folder / "env")
+    subprocess.run(
+        [*pip, "--python", folder / "env/bin/python", "install", *offline, *folder.glob("*.whl")], check=True
+    )
+    [packages] = folder.glob("env/lib/*/site-packages")
+    (packages / "borrowed.pth").write_text("\n".join(site.getsitepackages()))
+    return folder / "env/bin/python", packages / "reprotune"
+
+
+def test_from_a_wheel_a_csv_and_a_reward_become_a_release_and_an_upgrade_reruns_what_it_touched(tmp_path, llama):
+    python, installed = install_wheel(tmp_path)
+    (tmp_path / "my rows.csv").write_text("prompt;completion;n\n" + "".join(f"private {n};yes;3\n" for n in range(60)))
+    (tmp_path / "mine.py").write_text(
+        "def near(completions, n, **_):\n    return [-abs(len(c) - n[0]) for c in completions]\n"
+    )
+    changes = editing.flattened(SMALL) | {"model.path": str(llama)}
+    options = [part for name, value in changes.items() for part in ("-S", f"{name}={json.dumps(value)}")]
+    Project(tmp_path, python).run(
+        ["reprotune", "init", "p", "--recipe", "custom", "--data", "my rows.csv", "--reward", "mine.py", *options]
+    )
+    project = Project(tmp_path / "p", python)
+    assert stages_run(project.run("dvc repro")) == ORDER
+    assert "near" in project.read("metrics/evaluate/grpo.json")["test"]
+    project.commit()
+    project.run(["git", "grep", "private 1"], fails=True)
+    assert project.stale() == set()
+
+    with (project.folder / "task/mine.py").open("a") as file:
+        file.write("# changed\n")
+    assert project.stale() == {"preprocess", "grpo", "evaluate@base", "evaluate@sft", "evaluate@grpo"}
+    project.run("git checkout task")
+
+    with (installed / "report/page.py").open("a") as file:
+        file.write("# a new release\n")
+    assert project.stale() == set()
+    assert "in reprotune/report. Run `reprotune upgrade`" in project.run("dvc repro -f -s report", fails=True)
+    assert "code of release, report has changed" in project.run("reprotune upgrade")
+    assert stages_run(project.run("dvc exp run --temp")) == ["report", "release"]
