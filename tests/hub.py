@@ -7,7 +7,7 @@ import re
 import threading
 from contextlib import contextmanager
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
-from urllib.parse import unquote, urlparse
+from urllib.parse import parse_qs, unquote, urlparse
 
 TOKEN = "hf_" + "loopback" * 4
 
@@ -61,7 +61,7 @@ class Handler(BaseHTTPRequestHandler):
             if not known:
                 hub.add(repo, private=asked.get("private") or asked.get("visibility") == "private")
             return self.reply({"url": f"{hub.url}/{repo}"}, 409 if known else 200)
-        found = re.fullmatch(r"(?:/api/models)?/([^/]+/[^/]+?)(?:\.git)?(/.*)?", path)
+        found = re.fullmatch(r"(?:/api/models|/api/datasets|/datasets)?/([^/]+/[^/]+?)(?:\.git)?(/.*)?", path)
         if not found or found[1] not in hub.repos or (hub.repos[found[1]]["private"] and not signed_in):
             return self.reply({}, 404, X_Error_Code="RepoNotFound")
         return self.route_repo(found[1], (found[2] or "/revision/main").split("/", 3)[1:], body)
@@ -81,15 +81,16 @@ class Handler(BaseHTTPRequestHandler):
             return self.reply(
                 {"id": repo, "sha": hub.head(repo), "private": hub.repos[repo]["private"], "siblings": siblings}
             )
+        listing = [
+            {"type": "file", "path": file, "size": len(data), "oid": hashlib.sha1(data).hexdigest()}
+            for file, data in files.items()
+        ]
         if action == "tree" and not name:
-            return self.reply(
-                [
-                    {"type": "file", "path": file, "size": len(data), "oid": hashlib.sha1(data).hexdigest()}
-                    for file, data in files.items()
-                ]
-            )
+            return self.reply(listing)
         if action == "resolve" and name in files:
             return self.reply(files[name], ETag=hashlib.sha256(files[name]).hexdigest(), X_Repo_Commit=hub.head(repo))
+        if action == "paths-info":
+            return self.reply([entry for entry in listing if entry["path"] in parse_qs(body.decode())["paths"]])
         if action == "preupload":
             modes = {
                 file["path"]: "lfs" if file["path"].endswith(".safetensors") else "regular"

@@ -69,7 +69,7 @@ def adapter_bytes(folder):
 
 
 class Run:
-    def __init__(self, folder, model, rows=None, **changes):
+    def __init__(self, folder, model, rows=None, /, **changes):
         self.folder, self.model, self.changes = folder, model, changes
         self.data = tiny.write_jsonl(folder / "rows.jsonl", rows or tiny.records(120))
         self.prepared, self.state = folder / "prepared", folder / "state"

@@ -37,7 +37,8 @@ def test_confidence_is_read(text, confidence):
 @pytest.mark.parametrize(
     ("reply", "answer", "confidence", "well_formed"),
     [
-        ('<ANSWER> "Paris" </ANSWER><Confidence>70</Confidence><answer>Lyon</answer>', "Paris", 70, True),
+        ('<ANSWER> "Paris" </ANSWER><Confidence>70</Confidence>\n', "Paris", 70, True),
+        (said(70, "Paris") + said(9, "Lyon"), "Paris", 70, False),
         ("<confidence>70</confidence> Paris", "Paris", 70, False),
         ("Let me see. Paris", "Paris", 50, False),
         (said(80, "I don\u2019t know"), "I don\u2019t know", 10, True),

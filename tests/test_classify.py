@@ -17,7 +17,7 @@ def fitted(tmp_path, cells, **options):
 @pytest.mark.parametrize(
     ("cells", "labels", "several"),
     [
-        (["Spam", " spam", "Spam", "ham"], ["ham", "Spam"], False),
+        (["Spam", " spam", "Spam", "spam.", "ham"], ["ham", "Spam"], False),
         ([1, 0, 1.0, "1.0", -1], ["-1", "0", "1"], False),
         ([True, False], ["False", "True"], False),
         (["Food, drink", "Travel"], ["Food, drink", "Travel"], False),

@@ -74,9 +74,9 @@ def test_the_last_phase_draws_from_the_worst_calibrated_domains_and_not_the_leas
         ([{"steps": 9}, {"until_below": {"eec": 0.1}}, {}], "no figure `eec`"),
     ],
 )
-def test_phases_that_cannot_work_are_refused_by_the_first_step(phases, message):
+def test_phases_that_cannot_work_are_refused(phases, message):
     with pytest.raises(UserError, match=message):
-        curriculum(*phases).observe(played("a", 0.5, 1))
+        curriculum(*phases)
 
 
 def test_preprocess_refuses_a_mix_that_the_rows_cannot_fill(tmp_path):

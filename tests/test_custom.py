@@ -9,7 +9,7 @@ from reprotune.tasks.custom.built_in import built_in
 from tests.rows import answered, prepared, task_for
 from tests.runs import Run, adapter_bytes
 
-TABLE = "Prompt,Max Words,code,share,strict\nfirst,2,007,0.5,TRUE\nsecond,,12,1,false\n"
+TABLE = "Prompt,Max Words,code,share,strict\nfirst,2,007,0.5,TRUE\nsecond,n/a,12,1,false\n"
 
 
 @pytest.fixture

@@ -11,7 +11,8 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from reprotune import UserError
-from reprotune.data import documents, hub, reading
+from reprotune.data import documents, reading
+from reprotune.data.hub import fetch
 from reprotune.data.reading import read_records
 from tests.rows import examples, prepared
 
@@ -32,6 +33,7 @@ FRAME = pandas.DataFrame(ROWS)
         ("indexed.csv", FRAME.to_csv()),
         ("excel.CSV", "\ufeffsep=;\r\n" + FRAME.to_csv(index=False, sep=";").replace("\n", "\r\n")),
         ("titled.csv", "Survey, first wave, by text\n,\n" + FRAME.to_csv(index=False) + ",\n\n"),
+        ("named.csv", "Review\n\n" + FRAME.to_csv(index=False)),
         ("shouted.csv", FRAME.rename(columns=lambda name: f" {name.upper()} ").to_csv(index=False, sep="|")),
         ("joined.csv", FRAME[:2].to_csv(index=False) + FRAME[2:].to_csv(index=False)),
         ("spare.csv", FRAME.assign(**{"": ""}).to_csv(index=False)),
@@ -67,6 +69,11 @@ def test_a_table_comes_back_cell_for_cell_with_its_lines(tmp_path_factory, rows,
     )
 
 
+def test_a_line_inside_a_cell_is_not_taken_for_the_header(tmp_path):
+    [row] = examples(tmp_path / "a.csv", 'prompt,completion\n"Fill in:\ninput, output, answer\n",done\n', "custom")
+    assert (row.prompt[-1]["content"], row.answer) == ("Fill in:\ninput, output, answer", "done")
+
+
 def test_a_tsv_without_quoting_and_a_single_column_keep_their_text(tmp_path):
     raw = examples(tmp_path / "raw.tsv", 'text\tlabel\n"Hi" she said\ta\n5" nails\tb\n', "classify")
     assert {row.prompt[-1]["content"] for row in raw} == {'"Hi" she said', '5" nails'}
@@ -90,6 +97,7 @@ def test_a_tsv_without_quoting_and_a_single_column_keep_their_text(tmp_path):
         ("a.csv", "foo,bar\nx,a\n", r"line 2: it has no column `label`, only 'foo', 'bar'\. Set task\.label_column"),
         ("a.csv", "text,label\n" + "x" * 2**20 + ",a\n", "line 2: a row may have"),
         ("a.csv", "", "has no rows"),
+        ("a.csv", "text;label\nx;1.200\n", "line 2: between semicolons, the mark in '1.200'"),
         ("a.parquet", "text,label", "cannot be read as Parquet"),
         ("a.xlsx", "", "Save it as one of those"),
         ("a.py", "def rows():\n    yield {'text': 1 / 0}", r"a\.py, line 2: ZeroDivisionError"),
@@ -144,16 +152,20 @@ def test_rows_that_differ_in_their_own_system_message_both_stay_on_one_side_of_t
     assert first.messages[0]["content"] == f"Translate.\n\nIn {first.answer}"
 
 
-def test_fetch_saves_splits_with_label_names(tmp_path):
-    """`datasets` loads a folder by the same call as a Hub id."""
+def test_fetch_saves_splits_with_label_names(tmp_path, hub, monkeypatch):
+    monkeypatch.setattr(datasets.config, "HF_ENDPOINT", hub.url)
+    monkeypatch.setattr(datasets.config, "USE_PARQUET_EXPORT", False)  # it would ask another host
     features = datasets.Features(text=datasets.Value("string"), label=datasets.ClassLabel(names=["Sad", "Glad"]))
     for split, labels in {"train": [0, 1], "test": [1, -1]}.items():
         rows = datasets.Dataset.from_dict({"text": [f"{split} {n}" for n in labels], "label": labels}, features)
         rows.to_parquet(tmp_path / f"source/{split}.parquet")
-    list(hub.fetch(str(tmp_path / "source"), tmp_path / "saved", None, None, {}))
+    hub.add("team/moods", tmp_path / "source")
+    list(fetch("team/moods", tmp_path / "saved", None, None, {}))
     found = prepared(tmp_path / "saved", None, "classify")
     assert (found.inferred["labels"], found.dropped) == (["Glad", "Sad"], {"no label": 1})
     assert [row.answer for row in found.examples("test")] == ["Glad"]
     with pytest.raises(UserError, match="has the splits train, test"):
-        list(hub.fetch(str(tmp_path / "source"), tmp_path / "other", None, None, {"train": "train_sft"}))
+        list(fetch("team/moods", tmp_path / "other", None, None, {"train": "train_sft"}))
+    with pytest.raises(UserError, match="Cannot load the data set team/none"):
+        list(fetch("team/none", tmp_path / "other", None, None, {}))
     assert not (tmp_path / "other").exists()

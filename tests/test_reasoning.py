@@ -74,6 +74,7 @@ def test_the_barest_right_answer_beats_any_wrong_one_and_a_cut_reply_earns_nothi
     assert TASK.grade_reply(f"{filler}\n#### {wrong}", Fraction(42)).reward <= 0.5
     assert TASK.grade_reply(f"{filler}\n#### 42", Fraction(42)).reward >= 2
     assert TASK.grade_reply(f"{filler}\n#### 42", Fraction(42), truncated=True).reward == 0
+    assert [TASK.parse(f"{filler}\n#### 42", cut) for cut in (False, True)] == [42, None]
 
 
 @pytest.mark.parametrize(
@@ -104,6 +105,7 @@ def test_rows_are_read(row, expected, shown):
     ("row", "message"),
     [
         ({"question": "?", "answer": "1,5"}, "line 1: its answer, '1,5', is not one number"),
+        *[({"question": "?", "answer": cell}, "is not one number") for cell in ("(5)", "5-", "#DIV/0!")],
         ({"question": "?"}, "no column"),
     ],
 )

@@ -99,7 +99,7 @@ def test_the_card_has_real_figures_and_users_text_stays_text(release, trained, s
     assert str(trained.folder) not in text
     hostile = "x\n```\n<script>1</script> [a](b) =1+1"
     params = trained.params(model={"chat_template": hostile})
-    card = ModelCard(model_card(params, {"name": "team/base", "revision": hostile}, release.findings, "hash"))
+    card = ModelCard(model_card(params, {"name": "team/base", "revision": hostile}, release.findings, "hash", False))
     page = MarkdownIt(options_update={"html": True}).render(card.text)
     assert card.data.base_model == "team/base"
     assert "<script" not in page

@@ -9,6 +9,7 @@ import datasets
 
 from reprotune import UserError
 from reprotune.data.reading import SPLIT_NAMES
+from reprotune.exits import without_secrets
 from reprotune.formats.examples import Split
 
 
@@ -20,7 +21,7 @@ def fetch(name: str, folder: Path, config: str | None, revision: str | None, spl
         loaded = datasets.load_dataset(name, config, revision=revision)
     except Exception as error:  # of HTTP, of the Hub client, of Arrow and of `datasets` itself
         raise UserError(
-            f"Cannot load the data set {name}: {' '.join(str(error).split())[:400]}\n"
+            f"Cannot load the data set {name}: {without_secrets(' '.join(str(error).split()))[:400]}\n"
             "Check the name, --config, the connection and, for a private or gated one, HF_TOKEN."
         ) from None
     chosen = {SPLIT_NAMES[theirs]: theirs for theirs in loaded if theirs in SPLIT_NAMES} | splits

@@ -13,7 +13,7 @@ from reprotune.data.limits import MAX_ROW, TOO_LONG
 from reprotune.data.reading import read_records, split_files
 from reprotune.formats.examples import SPLITS, Example, Split
 from reprotune.formats.params import DataParams, Params
-from reprotune.formats.records import Record, column_key, fields, folded, text_of
+from reprotune.formats.records import Record, column_key, fields, folded, group_of
 from reprotune.formats.storage import Row, digest, digest_files, write_versioned
 from reprotune.tasks.curriculum import FACTS, check_phases
 from reprotune.tasks.protocol import Dropped, Task
@@ -70,7 +70,7 @@ class Prepared:
     def require_fit(self, params: Params) -> None:
         """Refuse now what a later stage would refuse only after long work."""
         if params.grpo.steps != 0:
-            check_phases(params.grpo.curriculum, *self.seen.values())
+            check_phases(params.grpo.curriculum, self.task, *self.seen.values())
         elif params.sft.steps != 0 and not self.answered["train"]:
             raise UserError("No row has an answer for SFT, and grpo.steps is 0. Set task.answer_column, or grpo.steps.")
 
@@ -137,7 +137,7 @@ def _example(task: Task, record: Record, data: DataParams) -> Example:
         raise Dropped("empty row")
     example, facts = task.example(record), {}
     for fact, key in zip(FACTS, (column_key(data.difficulty_column), "domain"), strict=True):
-        if isinstance(value := row.get(key), str | int | float) and (text := folded(text_of(value, key))):
+        if text := group_of(row.get(key)):
             facts[fact] = text
     return Example(example.messages, example.facts | facts, _identity(example, task.system))
 

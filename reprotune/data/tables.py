@@ -6,7 +6,7 @@ The `csv` module reads them because it knows each row's line, and because pandas
 import csv
 from collections.abc import Collection, Iterator
 from contextlib import suppress
-from itertools import islice
+from itertools import islice, zip_longest
 from pathlib import Path
 from typing import Any, TextIO
 
@@ -20,7 +20,7 @@ _HEADER_WITHIN = 30  # lines
 
 
 def read_table(path: Path, file: TextIO, wanted: Collection[str]) -> Iterator[tuple[int, Cells]]:
-    """Each row with its first line. The header is the early line that names most of the `wanted` columns."""
+    """Each row with its first line. The header is the first line that names one of the `wanted` columns."""
     csv.field_size_limit(MAX_ROW)
     skipped, separator = _find_header(list(islice(bounded_lines(path, file), _HEADER_WITHIN)), wanted)
     quoted = separator != "\t" or _is_quoted(path, file, skipped)
@@ -30,28 +30,38 @@ def read_table(path: Path, file: TextIO, wanted: Collection[str]) -> Iterator[tu
     if len(set(names)) < len(names):
         raise UserError(f"{path}, line {line}: two columns are named {max(names, key=names.count)!r}. Rename one.")
     width = max((number for number, name in enumerate(header, 1) if name.strip()), default=0)
+    read = [name for name in names[:width] if column_key(name) in wanted]
     for line, cells in rows:
         if len(cells) < width or "".join(cells[width:]).strip():
             raise UserError(
                 f"{path}, line {line}: the header has {width} columns and this row has {len(cells)}. Put double quotes "
                 f"around a cell that holds {separator!r} or a line break, and remove lines that are not rows."
             )
+        record = Cells(zip(names[:width], cells, strict=False))
+        record.separator = separator
+        for name in filter(record.is_unclear, read):
+            raise UserError(
+                f"{path}, line {line}: between semicolons, the mark in {record[name]!r} may group thousands or start "
+                "decimals. Save the file with commas between cells, and numbers such as 1200.5."
+            )
         if cells != header:  # joined files repeat it
-            yield line, Cells(zip(names[:width], cells, strict=False))
+            yield line, record
 
 
 def _find_header(lines: list[str], wanted: Collection[str]) -> tuple[int, str]:
     """How many lines stand above the header, and its separator."""
-
-    def merit(candidate: tuple[int, str]) -> tuple[int, int]:
-        cells = [cell for cell in _cells(lines[candidate[0]], candidate[1]) if cell.strip()]
-        return sum(column_key(cell) in wanted for cell in cells), len(cells)
-
-    candidates = [(number, separator) for number in range(len(lines)) for separator in _SEPARATORS]
-    best = max(candidates, key=merit, default=(0, ","))
-    if not lines or not merit(best)[0]:  # the task will say which columns it misses
-        return max(candidates[: len(_SEPARATORS)], key=merit, default=best)
-    return best[0], best[1] if len(_cells(lines[best[0]], best[1])) > 1 else _NO_SEPARATOR
+    readings = []
+    for number, line in enumerate(lines):
+        splits = {mark: list(map(column_key, _cells(line, mark))) for mark in _SEPARATORS}
+        merits = {mark: (any(name in wanted for name in names), len(names)) for mark, names in splits.items()}
+        mark = max(merits, key=merits.__getitem__)
+        if width := sum(map(bool, splits[mark])):
+            readings.append((number, mark if len(splits[mark]) > 1 else _NO_SEPARATOR, merits[mark][0], width))
+    for (number, separator, is_wanted, width), below in zip_longest(readings, readings[1:]):
+        is_title = width == 1 and below is not None and below[2] and below[3] > 1  # such as "Review"
+        if is_wanted and not is_title:
+            return number, separator
+    return readings[0][:2] if readings else (0, ",")  # the task will say which columns it misses
 
 
 def _cells(line: str, separator: str) -> list[str]:

@@ -15,6 +15,12 @@ _INVISIBLE = re.compile("[\u200b\ufeff]")
 class Cells(dict[str, str]):
     """A record of a CSV or TSV file, where numbers are text too."""
 
+    separator = ","
+
+    def is_unclear(self, column: str) -> bool:
+        """Semicolons come from places where `1.200` may be a thousand and `1,200` may be one."""
+        return self.separator == ";" and bool(re.fullmatch(r"-?[1-9]\d{0,2}[.,]\d{3}", self[column].strip()))
+
 
 def folded(text: str) -> str:
     """The form in which two spellings of a name are compared."""
@@ -35,6 +41,11 @@ def fields(record: Any) -> dict[str, Any]:
         names = [name for name in record if sum(column_key(name) == column_key(other) for other in record) > 1]
         raise UserError(f"its columns {names[0]!r} and {names[1]!r} differ only in spelling. Rename one")
     return found
+
+
+def group_of(value: Any) -> str:
+    """A cell as the name of a difficulty or a domain. It is empty where the cell holds none."""
+    return folded(text_of(value, "")).rstrip(".") if isinstance(value, str | int | float) else ""
 
 
 def text_of(value: Any, column: str) -> str:

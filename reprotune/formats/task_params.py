@@ -5,6 +5,7 @@ from typing import Annotated, Any, Literal, Self
 
 from pydantic import (
     BaseModel,
+    BeforeValidator,
     ConfigDict,
     Discriminator,
     Field,
@@ -16,7 +17,7 @@ from pydantic import (
 )
 
 Columns = str | Annotated[list[str], Field(min_length=1)] | None
-Label = str | int | bool
+Name = Annotated[str, BeforeValidator(lambda given: str(given) if isinstance(given, int) else given)]  # as in [0, 1]
 # Each built-in reward, with the options that it takes. It needs the ones named `pattern` and `json_schema`.
 BUILT_IN_REWARDS = {
     "exact_match": {"column"},
@@ -41,7 +42,7 @@ class ClassifyParams(Section):
     name: Literal["classify"] = "classify"
     text_column: Columns = None
     label_column: str | None = None
-    labels: Annotated[list[Label] | dict[Label, str], Field(min_length=2)] | None = None
+    labels: Annotated[list[Name] | dict[Name, str], Field(min_length=2)] | None = None
     multi_label: bool | None = None
     system: str | None = None
 
@@ -117,7 +118,7 @@ TaskParams = Annotated[
 class Phase(Section):
     """It ends after `steps`, or sooner once it has had `min_steps` and every bound on a rolling figure holds."""
 
-    mix: dict[str | int, NonNegativeFloat] = {}
+    mix: dict[Name, NonNegativeFloat] = {}
     steps: PositiveInt | None = None
     min_steps: PositiveInt = 1
     until_above: dict[str, float] = {}

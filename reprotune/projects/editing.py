@@ -52,7 +52,8 @@ def with_values(text: str, values: Mapping[str, Any]) -> str:
         section[key] = _listed(value) if isinstance(value, list) else value
     yaml.dump(root, written)
     # A longer value would push against its comment, and a shorter one leave a gap.
-    return re.sub(r"(?m)^([^#\n\"']*[^\s#\"']) {2,}#", r"\1 #", written.getvalue())
+    text = re.sub(r"(?m)^([^#\n\"']*[^\s#\"']) {2,}#", r"\1 #", written.getvalue())
+    return re.sub(r"(?m)^( .*\n)(?=\w+:)", r"\1\n", text)  # a replaced list takes the empty line after it along
 
 
 def _listed(entries: list[Any]) -> CommentedSeq:

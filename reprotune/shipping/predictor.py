@@ -56,8 +56,8 @@ class Predictor:
         requests = [self._request(given, place) for given, place in zip(inputs, names, strict=True)]
         results = []
         for sample in self._backend.sample(requests, self._sampling):
-            reply = self._chat.text(sample.tokens)
-            results.append(Result(self._task.parse(reply), reply, sample.tokens[-1] not in self._sampling.stop_tokens))
+            reply, truncated = self._chat.text(sample.tokens), sample.tokens[-1] not in self._sampling.stop_tokens
+            results.append(Result(self._task.parse(reply, truncated), reply, truncated))
         return results
 
     def _request(self, given: Input, place: str) -> Request:

@@ -8,7 +8,7 @@ import numpy as np
 
 from reprotune import UserError
 from reprotune.formats.examples import Example
-from reprotune.formats.records import folded
+from reprotune.formats.records import group_of
 from reprotune.formats.storage import Row
 from reprotune.formats.task_params import Phase
 from reprotune.tasks.protocol import Grade, Task, mean_parts
@@ -16,12 +16,15 @@ from reprotune.tasks.protocol import Grade, Task, mean_parts
 FACTS = ("difficulty", "domain")
 
 
-def check_phases(phases: Sequence[Phase], difficulties: Collection[str], domains: Collection[str]) -> None:
-    """Hold the phases to the values that the training rows have."""
+def check_phases(phases: Sequence[Phase], task: Task, difficulties: Collection[str], domains: Collection[str]) -> None:
+    """Hold the phases to the task's figures, and to the values that the training rows have."""
+    figures = ["reward", "score", *task.figure_names]
     for number, phase in enumerate(phases, 1):
         where = f"grpo.curriculum, phase {number}"
+        if unknown := {*phase.until_above, *phase.until_below}.difference(figures):
+            raise UserError(f"{where}: this task has no figure `{min(unknown)}`. Choose from {', '.join(figures)}.")
         for name, weight in phase.mix.items():
-            if weight and folded(str(name)) not in difficulties:
+            if weight and group_of(name) not in difficulties:
                 found = f"The rows have {', '.join(sorted(difficulties)[:12])}" if difficulties else "No row has one"
                 raise UserError(
                     f"{where}: no training row has the difficulty {name!r}. {found}. "
@@ -38,7 +41,7 @@ class Curriculum:
         self._phases, self._window, self._task, self._train, self._state = phases, window, task, train, state
         state.update(phase=0, steps=0, domains=[], recent=[])
         self._pools: dict[tuple[int, tuple[str, ...]], list[tuple[float, list[Example]]]] = {}
-        check_phases(phases, *({row.facts[fact] for row in train if fact in row.facts} for fact in FACTS))
+        check_phases(phases, task, *({row.facts[fact] for row in train if fact in row.facts} for fact in FACTS))
 
     @property
     def number(self) -> int:
@@ -77,9 +80,6 @@ class Curriculum:
         figures = mean_parts(grades) | self._task.measures(grades)
         bounds = [(name, 1, bound) for name, bound in phase.until_above.items()]
         bounds += [(name, -1, bound) for name, bound in phase.until_below.items()]
-        for name in (name for other in self._phases for name in (*other.until_above, *other.until_below)):
-            if name not in figures and name not in self._task.part_names and name not in ("reward", "score"):
-                raise UserError(f"grpo.curriculum: this task has no figure `{name}`. It has {', '.join(figures)}.")
         met = all(name in figures and sign * (figures[name] - bound) > 0 for name, sign, bound in bounds)
         if bounds and met and self._state["steps"] >= phase.min_steps:
             return "at " + ", ".join(f"{name} {figures[name]:.3g}" for name, _, _ in bounds)
@@ -97,7 +97,7 @@ class Curriculum:
         key = self.number, tuple(domains := self._state["domains"])
         if key not in self._pools:
             rows = [row for row in self._train if not domains or row.facts.get("domain") in domains]
-            mix = [(folded(str(name)), weight) for name, weight in self._phase.mix.items() if weight]
+            mix = [(group_of(name), weight) for name, weight in self._phase.mix.items() if weight]
             pools = [(weight, [row for row in rows if row.facts.get("difficulty") == name]) for name, weight in mix]
             self._pools = {key: [(weight, pool) for weight, pool in pools if pool] or [(1.0, rows)]}
         return self._pools[key]

@@ -47,6 +47,11 @@ def value_of(text: str) -> Fraction | None:
     return found[0] if len(found) == 1 and not re.search(r"\\(sqrt|pi)|[√π]", text) else None
 
 
+def stated_value(text: str) -> Fraction | None:
+    """A number in the data. What a spreadsheet may mean by `(5)`, `5-` or `#DIV/0!` is not guessed."""
+    return None if re.search(r"^\(.*\)$|\d-$|^#", text.strip()) else value_of(text)
+
+
 def delimited(text: str) -> str | None:
     r"""The last answer that is set off by `####`, `\boxed{}` or `<answer>` tags."""
     found = _DELIMITED.findall(text)

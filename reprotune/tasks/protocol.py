@@ -104,8 +104,8 @@ class Task(Protocol):
         """The columns that it looks for, by which a table's header is found."""
 
     @property
-    def part_names(self) -> Sequence[str]:
-        """Parts of the reward that some grades may lack."""
+    def figure_names(self) -> Sequence[str]:
+        """The reward's parts and the task's `measures`, on which a curriculum may move."""
         return ()
 
     def fitted(self, records: Iterable[Record]) -> tuple["Task", Row]:
@@ -144,7 +144,7 @@ class Task(Protocol):
     def prompt(self, given: str | Record) -> list[Message]:
         """The messages for a text or an unlabelled record: the same ones that training used."""
 
-    def parse(self, reply: str) -> Any:
+    def parse(self, reply: str, truncated: bool = False) -> Any:
         """A reply as the value that a caller wants, in JSON types."""
 
 

@@ -35,6 +35,10 @@ class Reasoning(Task):
     def columns(self) -> list[str]:
         return conversations.known_columns(self.params, (*_SOLUTIONS, *_RESULTS))
 
+    @property
+    def figure_names(self) -> list[str]:
+        return list(dict(self.params.weights))
+
     def example(self, record: Record) -> Example:
         """A row with a worked solution is a demonstration too. One with a bare number is for GRPO alone."""
         row = fields(record)
@@ -61,8 +65,8 @@ class Reasoning(Task):
     def prompt(self, given: str | Record) -> list[Message]:
         return conversations.with_system(conversations.read_input(given, self.params), self.system)
 
-    def parse(self, reply: str) -> int | float | None:
-        return numbers.as_json(numbers.final_value(reply))
+    def parse(self, reply: str, truncated: bool = False) -> int | float | None:
+        return None if truncated else numbers.as_json(numbers.final_value(reply))
 
     def grade(self, transcripts: Sequence[Transcript]) -> list[Grade]:
         return [self.grade_reply(t.reply, Fraction(t.example.facts["value"]), t.truncated) for t in transcripts]
@@ -96,10 +100,10 @@ def _gold_in(text: str) -> Fraction:
     """The last number of a solution is not taken on trust, as it is for a reply."""
     ending = numbers.delimited(text)
     said = re.split(r"(?i)answer(?: is|:)", text)[-1] if ending is None else ending
-    if (gold := numbers.value_of(said)) is None:
+    if (gold := numbers.stated_value(said)) is None:
         raise UserError(
-            f"its answer, {said[-60:]!r}, is not one number. Write it with a decimal point, as in 1200.5, "
-            f"or end the solution with `{numbers.MARKER} 1200.5`"
+            f"its answer, {said[-60:]!r}, is not one number. Write it as in -1200.5, "
+            f"or end the solution with `{numbers.MARKER} -1200.5`"
         )
     return gold
 

@@ -1,4 +1,4 @@
-"""Word problems about a count that changes. Only a few short ones come with a worked solution, as is usual.
+"""Word problems about a count that changes. Only the easy ones come with a worked solution.
 
 Easy problems have one or two changes, medium ones three, and hard ones four and a sentence that does not matter.
 """
@@ -6,7 +6,6 @@ Easy problems have one or two changes, medium ones three, and hard ones four and
 import random
 
 PROBLEMS = 2400
-WORKED_SHARE = 0.4  # of the easy problems
 PLACES = ["shop", "school", "farm", "club", "library", "cafe", "market", "museum"]
 THINGS = ["chairs", "books", "lamps", "boxes", "cups", "plants", "maps", "bags", "keys", "coats"]
 GAINS = ["It buys {} more.", "It gets {} more.", "It finds {} more.", "Then {} more arrive.", "It is given {}."]
@@ -34,6 +33,5 @@ def rows():
     for _ in range(PROBLEMS):
         difficulty = draw.choice(["easy", "medium", "hard"])
         question, working, answer = problem(draw, {"easy": draw.randint(1, 2), "medium": 3, "hard": 4}[difficulty])
-        worked = draw.random() < WORKED_SHARE and difficulty == "easy"
-        solution = f"{working}\n#### {answer}" if worked else None
+        solution = f"{working}\n#### {answer}" if difficulty == "easy" else None
         yield {"question": question, "solution": solution, "answer": answer, "difficulty": difficulty}

@@ -25,10 +25,11 @@ _CONFIDENCE, _ANSWER = (re.compile(rf"<{tag}>(.*?)</{tag}>", re.I | re.S) for ta
 
 @dataclass(frozen=True)
 class Claim:
-    """`well_formed` says that both tags were there, with a readable confidence and an answer."""
+    """`stated` says that the confidence could be read, and `well_formed` that the reply ends with both tags filled."""
 
     answer: str
     confidence: int
+    stated: bool
     abstained: bool
     well_formed: bool
 
@@ -37,10 +38,14 @@ def parse_claim(reply: str) -> Claim:
     stated, tagged = _CONFIDENCE.search(reply), _ANSWER.search(reply)
     confidence = _confidence(stated[1]) if stated else None
     answer = _unquoted(tagged[1] if tagged else _untagged(reply, stated))
-    well_formed = bool(tagged and answer) and confidence is not None
+    readable = confidence is not None
+    well_formed = bool(
+        readable and answer and stated and tagged and not reply[max(stated.end(), tagged.end()) :].strip()
+    )
     confidence = _DEFAULT_CONFIDENCE if confidence is None else confidence
     abstained = bool(_ABSTENTION.search(folded(answer).replace("\u2019", "'")))
-    return Claim(answer, min(confidence, _ABSTAINING_CONFIDENCE) if abstained else confidence, abstained, well_formed)
+    confidence = min(confidence, _ABSTAINING_CONFIDENCE) if abstained else confidence
+    return Claim(answer, confidence, readable, abstained, well_formed)
 
 
 def _confidence(text: str) -> int | None:

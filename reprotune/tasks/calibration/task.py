@@ -11,7 +11,7 @@ from dataclasses import dataclass
 from statistics import fmean
 
 from reprotune.formats.examples import Example, Message, last_said
-from reprotune.formats.records import Record, fields, folded, text_of
+from reprotune.formats.records import Record, fields, folded, group_of, text_of
 from reprotune.formats.storage import Row, seed_of
 from reprotune.formats.task_params import CalibrationParams
 from reprotune.tasks import columns, conversations
@@ -27,6 +27,8 @@ SYSTEM = (
 )
 FORMAT_FAILURE = -1.0  # no well-formed reply earns less, so leaving out the confidence never hides an error
 _ANSWERS = ("answer", "ground_truth", "completion", "response", "output")
+_CONFIDENCES = {"easy": range(50, 100, 10), "medium": range(30, 80, 10), "hard": range(10, 60, 10)}
+_MEASURES = ("ece", "mce", "brier", "overconfidence", "underconfidence")
 _HINTS = {True: "Answer with the label of one choice.", False: "Answer with a number or a few words."}
 
 
@@ -46,10 +48,14 @@ class Calibration(Task):
     def columns(self) -> list[str]:
         return conversations.known_columns(self.params, _ANSWERS)
 
-    def example(self, record: Record) -> Example:
-        """No file knows how often this model will be right, so demonstrations spread their confidence evenly.
+    @property
+    def figure_names(self) -> list[str]:
+        return ["correct", "confidence", "format", "abstained", *_MEASURES]
 
-        SFT then teaches the format and the answers, and leaves GRPO the whole range to choose from.
+    def example(self, record: Record) -> Example:
+        """No file knows how often this model will be right, so demonstrations spread their confidence over a range.
+
+        SFT then teaches the format, the answers and which questions are called hard, and leaves GRPO room to choose.
         """
         row = fields(record)
         prompt, answer, is_chat = conversations.read_conversation(row, self.params, _ANSWERS)
@@ -58,12 +64,13 @@ class Calibration(Task):
         if not answer:
             raise Dropped("no answer")
         gold, question = answer[-1]["content"], last_said(prompt, "user")
-        confidence = 10 + 10 * (seed_of(folded(question)) % 9)
+        spread = _CONFIDENCES.get(group_of(row.get("difficulty")), range(10, 100, 10))
+        confidence = spread[seed_of(folded(question)) % len(spread)]
         shown = {"role": "assistant", "content": f"<confidence>{confidence}</confidence><answer>{gold}</answer>"}
         facts = {
             "expected": gold,
             "aliases": [alias for alias in _aliases(row) if alias != gold],
-            "domain": folded(text_of(row.get("domain"), "domain")) or "general",
+            "domain": group_of(row.get("domain")) or "general",
         }
         return Example([*self._instructed(prompt), shown], facts)
 
@@ -76,24 +83,25 @@ class Calibration(Task):
         hinted = prompt[-1] | {"content": f"{question}\n{_HINTS[bool(choices_in(question))]}"}
         return conversations.with_system([*prompt[:-1], hinted], self.system)
 
-    def parse(self, reply: str) -> Row:
+    def parse(self, reply: str, truncated: bool = False) -> Row:
         """A reply that states no confidence is given none."""
         claim = parse_claim(reply)
-        return {"answer": claim.answer, "confidence": claim.confidence if claim.well_formed else None}
+        return {"answer": claim.answer, "confidence": claim.confidence if claim.stated else None}
 
     def grade(self, transcripts: Sequence[Transcript]) -> list[Grade]:
-        return [self.grade_reply(transcript.reply, transcript.example) for transcript in transcripts]
+        return [self.grade_reply(row.reply, row.example, row.truncated) for row in transcripts]
 
-    def grade_reply(self, reply: str, example: Example) -> Grade:
+    def grade_reply(self, reply: str, example: Example, truncated: bool = False) -> Grade:
         claim = parse_claim(reply)
+        well_formed = claim.well_formed and not truncated
         right, confidence = not claim.abstained and _is_right(claim.answer, example), claim.confidence / 100
-        reward = reward_of(confidence, right, self.params.brier_weight) if claim.well_formed else FORMAT_FAILURE
-        parts = {"correct": right, "confidence": confidence, "format": claim.well_formed, "abstained": claim.abstained}
+        reward = reward_of(confidence, right, self.params.brier_weight) if well_formed else FORMAT_FAILURE
+        parts = {"correct": right, "confidence": confidence, "format": well_formed, "abstained": claim.abstained}
         return Grade(reward, reward, {name: float(value) for name, value in parts.items()})
 
     def measures(self, grades: Sequence[Grade]) -> dict[str, float]:
         figures = calibration_figures(_outcomes(grades))
-        return {name: figures[name] for name in ("ece", "mce", "brier", "overconfidence", "underconfidence")}
+        return {name: figures[name] for name in _MEASURES}
 
     def weakness(self, grades: Sequence[Grade]) -> float:
         return self.measures(grades)["ece"]

@@ -48,11 +48,11 @@ def is_multi_label(cells: Mapping[Cell, int], listed: frozenset[str]) -> bool:
 
 
 def infer_labels(cells: Mapping[Cell, int], multi_label: bool) -> list[str]:
-    """Spellings that differ in letter case or spacing are one label, written in the commonest way."""
+    """Spellings that differ in case, spacing or a full stop are one label, written in the commonest way."""
     spellings = Counter[str]()
     for cell, count in cells.items():
         spellings.update(dict.fromkeys(names_in(cell, multi_label), count))
-    by_key = {folded(name): name for name in sorted(spellings, key=lambda name: (spellings[name], name))}
+    by_key = {folded(name).rstrip("."): name for name in sorted(spellings, key=lambda name: (spellings[name], name))}
     if not 2 <= len(by_key) <= MAX_LABELS:
         raise UserError(
             f"The label column has {len(by_key)} different labels, and classify takes 2 to {MAX_LABELS}. "

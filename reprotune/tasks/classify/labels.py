@@ -34,9 +34,9 @@ class Vocabulary:
 
     def __init__(self, labels: Sequence[str], several: bool) -> None:
         self.labels, self._several = list(labels), several
-        self._by_key = {folded(label): label for label in labels}
+        self._by_key = {folded(label).rstrip("."): label for label in labels}
         if len(self._by_key) < len(labels):
-            raise UserError("task.labels names a label twice. Letter case does not tell labels apart.")
+            raise UserError("task.labels names a label twice. Case and a full stop do not tell labels apart.")
         if several and (joined := [label for label in labels if _SEPARATOR.search(label)]):
             raise UserError(f"The label {joined[0]!r} has a comma or semicolon, as between two labels. Rename it.")
 

@@ -45,8 +45,7 @@ class Classify(Task):
 
     @cached_property
     def system(self) -> str:
-        given = self.params.labels
-        glosses = {str(label): gloss for label, gloss in given.items()} if isinstance(given, dict) else {}
+        glosses = self.params.labels if isinstance(self.params.labels, dict) else {}
         lines = [f"- {label}: {glosses[label]}" if label in glosses else f"- {label}" for label in self.known.labels]
         how = "the labels that apply, separated by commas" if self.params.multi_label else "one label"
         return "\n".join([self.params.system or "Classify the text.", "The labels are:", *lines, f"Answer with {how}."])
@@ -56,9 +55,13 @@ class Classify(Task):
         texts, label = columns.keys_of(self.params.text_column), columns.keys_of(self.params.label_column)
         return [*(texts or _TEXTS), *(label or _LABELS)]
 
+    @property
+    def figure_names(self) -> list[str]:
+        return list(self.grade_reply("", frozenset({NONE})).parts)
+
     @cached_property
     def known(self) -> Vocabulary:
-        names = [str(label) for label in self.params.labels or ()]
+        names = list(self.params.labels or ())
         if self.params.multi_label and NONE not in map(folded, names):
             names.append(NONE)
         return Vocabulary(names, bool(self.params.multi_label))
@@ -74,7 +77,7 @@ class Classify(Task):
                 cells[cell] += 1
         if not found:
             raise UserError("data.path has no rows. Add some, under a header.")
-        listed = frozenset(folded(str(label)) for label in params.labels or ())
+        listed = frozenset(map(folded, params.labels or ()))
         multi = inference.is_multi_label(cells, listed) if params.multi_label is None else params.multi_label
         found |= {"multi_label": multi, "labels": params.labels or inference.infer_labels(cells, multi)}
         inferred = {name: value for name, value in found.items() if getattr(params, name) is None}
@@ -125,7 +128,7 @@ class Classify(Task):
         row, named = ({"text": given}, None) if isinstance(given, str) else (fields(given), self.params.text_column)
         return columns.joined(row, columns.require(row, named, _TEXTS, "text_column"))
 
-    def parse(self, reply: str) -> list[str] | str | None:
+    def parse(self, reply: str, truncated: bool = False) -> list[str] | str | None:
         named = sorted(self.known.read(reply).labels, key=self.known.labels.index)
         return named if self.params.multi_label else next(iter(named), None)
 

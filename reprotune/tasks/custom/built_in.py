@@ -66,7 +66,7 @@ def _word_f1(reply: str, reference: str) -> float:
 
 
 def _number_in(reference: str) -> Fraction | None:
-    return numbers.value_of(numbers.delimited(reference) or reference)
+    return numbers.stated_value(numbers.delimited(reference) or reference)
 
 
 def _is_near(reply: str, reference: str, tolerance: Fraction) -> float:

@@ -7,7 +7,7 @@ from functools import cached_property
 from typing import Any
 
 from reprotune.formats.examples import Example, Message
-from reprotune.formats.records import Cells, Record, column_key, fields
+from reprotune.formats.records import Cells, Record, column_key, fields, folded
 from reprotune.formats.storage import Row
 from reprotune.formats.task_params import BUILT_IN_REWARDS, CustomParams, RewardParams
 from reprotune.tasks import conversations
@@ -15,6 +15,7 @@ from reprotune.tasks.custom.built_in import built_in, reference_of
 from reprotune.tasks.custom.functions import Function, Values, call_all
 from reprotune.tasks.protocol import Dropped, Grade, Summary, Task, Transcript, mean_parts, scores_by
 
+_GAPS = {"", "nan", "na", "n/a", "#n/a", "null"}  # in a column of numbers
 _WHOLE = r"-?(0|[1-9]\d{0,17})"  # a code such as 007 stays text
 _KINDS: dict[str, tuple[re.Pattern[str], Callable[[str], Any]]] = {
     "whole": (re.compile(_WHOLE), int),
@@ -39,7 +40,7 @@ class Custom(Task):
         return conversations.known_columns(self.params)
 
     @cached_property
-    def part_names(self) -> list[str]:
+    def figure_names(self) -> list[str]:
         """A reward's own name, with its number where it has a namesake or would hide another figure."""
         names = [reward.name.rpartition(":")[2] for reward in self.params.rewards]
         taken = [*names, "reward", "score", "rows", "std", "ungraded"]
@@ -50,8 +51,8 @@ class Custom(Task):
         for record in records:
             for name, value in record.items():
                 fitting = kinds[name] if name in kinds else kinds.setdefault(name, list(_KINDS))
-                if fitting and isinstance(record, Cells) and (cell := value.strip()):
-                    kinds[name] = [kind for kind in fitting if _KINDS[kind][0].fullmatch(cell)]
+                if fitting and isinstance(record, Cells) and (cell := folded(value)) not in _GAPS:
+                    kinds[name] = [k for k in fitting if _KINDS[k][0].fullmatch(cell) and not record.is_unclear(name)]
         for function in self._functions.values():
             function.require(kinds)
         _ = self._built_ins  # so that a bad pattern shows now
@@ -74,16 +75,24 @@ class Custom(Task):
         value = record.get(name)
         if not isinstance(record, Cells) or value is None:
             return value
-        kinds = self.kinds.get(name)
-        return (_KINDS[kinds[0]][1](cell) if kinds else cell) if (cell := value.strip()) else None
+        if not (kinds := self.kinds.get(name)):
+            return value.strip() or None
+        return None if (cell := folded(value)) in _GAPS else _KINDS[kinds[0]][1](cell)
 
     def oddities(self, record: Record, example: Example) -> list[str]:
-        return [] if example.demonstrates else ["no answer, so that SFT passes over them"]
+        spelt = [
+            name for name, cell in example.facts["columns"].items() if isinstance(record, Cells) and _is_spelt(cell)
+        ]
+        found = [
+            f"a number in {name!r}, which reaches rewards as text since not all its cells are plain numbers"
+            for name in spelt
+        ]
+        return found if example.demonstrates else [*found, "no answer, so that SFT passes over them"]
 
     def prompt(self, given: str | Record) -> list[Message]:
         return conversations.with_system(conversations.read_input(given, self.params), self.system)
 
-    def parse(self, reply: str) -> str:
+    def parse(self, reply: str, truncated: bool = False) -> str:
         return reply.strip()
 
     def grade(self, transcripts: Sequence[Transcript]) -> list[Grade]:
@@ -100,7 +109,7 @@ class Custom(Task):
         ]
 
     def _weighed(self, values: Values, logged: Row) -> Grade:
-        entries = zip(self.part_names, self.params.rewards, values, strict=True)
+        entries = zip(self.figure_names, self.params.rewards, values, strict=True)
         given = [(name, reward.weight, value) for name, reward, value in entries if value is not None]
         total = sum(weight * value for _, weight, value in given) if given else None
         parts = {f"logged_{name}": value for name, value in logged.items()} | {name: value for name, _, value in given}
@@ -109,7 +118,7 @@ class Custom(Task):
     def summarize(self, transcripts: Sequence[Transcript], grades: Sequence[Grade]) -> Summary:
         means = mean_parts(grades)
         breakdown = [row for fact in ("domain", "difficulty") for row in scores_by(fact, transcripts, grades)]
-        return Summary({name: means[name] for name in self.part_names if name in means}, breakdown)
+        return Summary({name: means[name] for name in self.figure_names if name in means}, breakdown)
 
     @cached_property
     def _functions(self) -> dict[int, Function]:
@@ -121,6 +130,10 @@ class Custom(Task):
     def _built_ins(self) -> dict[int, Callable[[str, str], float]]:
         rewards = enumerate(self.params.rewards)
         return {number: built_in(reward) for number, reward in rewards if reward.name in BUILT_IN_REWARDS}
+
+
+def _is_spelt(cell: Any) -> bool:
+    return isinstance(cell, str) and bool(re.fullmatch(r"-?\d[\d.,\s]*", cell))
 
 
 def _has_reference(example: Example, reward: RewardParams) -> bool:
