@@ -56,7 +56,7 @@ def test_advantage_values():
 
 
 def test_reward_rises_on_a_toy_task(run, monkeypatch):
-    monkeypatch.setattr(grpo, "open_task", lambda _: Toy(rule=vowels))
+    monkeypatch.setattr(grpo, "open_task", lambda *_: Toy(rule=vowels))
     run.sft(sft={"steps": 0})
     run.save_state()
     options = {
