@@ -7,6 +7,7 @@ task:
 
 data:
   path: data/questions.py
+  test_share: 0.25
 
 sft:
   steps: 300
@@ -18,17 +19,18 @@ sft:
   patience: 2
 
 grpo:
-  steps: 90
-  max_new_tokens: 28
+  steps: 60
+  max_new_tokens: 24
+  temperature: 0.7
   scale_advantages: false
+  kl_warning: 0.5
   lr: 1.0e-4
-  validate_every: 30
-  validation_rows: 128
+  validate_every: 20
   curriculum:
-    - {mix: {easy: 1}, steps: 5, min_steps: 2, until_below: {ece: 0.2}}
-    - {mix: {easy: 1, medium: 1}, steps: 5, min_steps: 2, until_below: {ece: 0.2}}
-    - {mix: {easy: 1, medium: 1, hard: 1}, steps: 65}
+    - {mix: {easy: 1}, steps: 4, min_steps: 2, until_below: {ece: 0.2}}
+    - {mix: {easy: 1, medium: 1}, steps: 6, min_steps: 3, until_below: {ece: 0.2}}
+    - {mix: {easy: 1, medium: 2, hard: 2}, steps: 40}
     - {worst_domains: 2}
 
 evaluate:
-  max_new_tokens: 28
+  max_new_tokens: 24

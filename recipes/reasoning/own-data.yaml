@@ -7,6 +7,7 @@ sft:
   patience: 3
 grpo:
   max_new_tokens: 256
+  temperature: 0.8
   lr: 2.0e-5
   curriculum: []
 evaluate:

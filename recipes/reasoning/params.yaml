@@ -10,25 +10,29 @@ data:
   path: data/problems.py
 
 sft:
-  steps: 200
+  steps: 300
   batch_size: 16
   lr: 5.0e-4
   decay: none
-  validate_every: 10
+  validate_every: 20
   patience: 2
 
 grpo:
   steps: 50
-  max_new_tokens: 64
+  max_new_tokens: 60
+  temperature: 1.2
+  scale_advantages: false
+  kl_warning: 0.5
   lr: 1.0e-4
   validate_every: 25
   validation_rows: 128
   curriculum_window: 256
   curriculum:
-    - {mix: {easy: 1, medium: 3, hard: 1}, steps: 20, min_steps: 5, until_above: {correct: 0.6}}
-    - {mix: {easy: 1, medium: 4, hard: 5}}
+    - {mix: {easy: 1, medium: 6, hard: 1}, steps: 35, min_steps: 10, until_above: {correct: 0.6}}
+    - {mix: {easy: 1, medium: 4, hard: 4}}
 
 evaluate:
-  max_rows: 192
-  max_new_tokens: 64
-  pass_at: [2]
+  max_rows: 200
+  max_new_tokens: 60
+  pass_at: [1, 4]
+  pass_rows: 32

@@ -4,7 +4,7 @@ import calendar
 import datetime
 import random
 
-QUESTIONS = 4000
+QUESTIONS = 2400
 WORDS = ["apple", "river", "stone", "cloud", "table", "green", "horse", "light", "paper", "music", "bread", "glass"]
 WORDS += ["window", "garden", "pencil", "forest", "candle", "bridge", "silver", "winter", "rabbit", "ladder"]
 COLOURS = ["red", "blue", "green", "black", "white", "brown", "pink", "grey"]
