@@ -53,7 +53,7 @@ grpo:
   epochs: 1
   prompts_per_step: 8
   group_size: 8 # samples of each prompt
-  max_new_tokens: 32 # of each reply
+  max_new_tokens: 32 # of each reply; 0 leaves room for the data's own answers, and for 96 at least
   temperature: 1.0
   top_p: 1.0
   scale_advantages: true # divide the centred rewards by the group's spread
@@ -81,7 +81,7 @@ grpo:
 evaluate:
   splits: [validation, test] # use [validation] while you search, and add test for the final figure
   max_rows: null # of each split; null scores all
-  max_new_tokens: 32
+  max_new_tokens: 32 # as in grpo
   temperature: 0.0 # 0 is greedy
   top_p: 1.0
   pass_at: [] # such as [1, 4]: also draw 4 samples a row, and give pass@1 and pass@4

@@ -30,7 +30,8 @@ def check(params: Params) -> Iterator[str]:
     yield f"Data: {prepared.describe()}"
     train = prepared.examples("train")
     answered = [row for row in train if row.demonstrates]
-    setup = Setup.open(params)
+    setup = Setup.open(params).sized(train)
+    params = setup.params
     yield _rewards(setup, task, [row for row in answered if row.answer][:32] or train[:32])
     yield "Model: {name} at {revision}.".format(**setup.origin["base"])
     yield from _training_tokens(setup, task, train, answered)
@@ -43,12 +44,10 @@ def check(params: Params) -> Iterator[str]:
         f"Evaluation: 3 models on {count} rows, {round(replies * length):,} prompt tokens, "
         f"at most {replies * params.evaluate.max_new_tokens:,} sampled."
     )
-    for turn in (
-        setup.chat.turns(answered[0].messages)[-1:] if answered else [Turn(setup.chat.prompt(train[0].prompt), [])]
-    ):
-        prompt, reply = (setup.chat.tokenizer.decode(tokens) for tokens in (turn.prompt, turn.reply))
-        shown = re.sub(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]", lambda found: repr(found[0])[1:-1], f"{prompt}[[{reply}]]")
-        yield f"\nOne example, with its trained tokens in [[double brackets]]:\n\n{shown}"
+    turn = setup.chat.turns(answered[0].messages)[-1] if answered else Turn(setup.chat.prompt(train[0].prompt), [])
+    prompt, reply = (setup.chat.tokenizer.decode(tokens) for tokens in (turn.prompt, turn.reply))
+    shown = re.sub(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]", lambda found: repr(found[0])[1:-1], f"{prompt}[[{reply}]]")
+    yield f"\nOne example, with its trained tokens in [[double brackets]]:\n\n{shown}"
 
 
 def _credentials(params: Params) -> str:

@@ -26,6 +26,7 @@ ROWS_AT_ONCE = 64  # fixed, so that a resumed evaluation batches as an unbroken 
 
 def evaluate(setup: Setup, prepared: Path, adapter: Path | None, job: Job) -> dict[Split, Evaluation]:
     """`adapter` is a trained one. Without it, the model that training starts from is scored."""
+    setup = setup.sized(stream_split(prepared, "train"))
     params, task, options = setup.params, open_task(setup.params.task, prepared), setup.params.evaluate
     if adapter:
         setup.verify(adapter)

@@ -5,6 +5,8 @@ from hypothesis import strategies as st
 from reprotune import UserError
 from reprotune.formats.task_params import RewardParams
 from reprotune.rollouts import grade
+from reprotune.shipping.manifest import Release
+from reprotune.shipping.release import assemble
 from reprotune.tasks.custom.built_in import built_in
 from tests.rows import answered, prepared, task_for
 from tests.runs import Run, adapter_bytes
@@ -138,6 +140,16 @@ def test_a_comparing_reward_needs_something_to_compare_with(tmp_path):
     assert [found.reward for found in graded(tmp_path / "a.jsonl", rows, [{"name": "numeric"}], "11")] == [1, 0]
     with pytest.raises(UserError, match="line 1: it has no answer for the reward word_f1"):
         prepared(tmp_path / "a.jsonl", [{"prompt": "a"}], "custom")
+
+
+def test_a_limit_of_zero_leaves_room_for_the_answers_in_evaluation_and_in_the_release(tmp_path, llama):
+    rows = [{"prompt": f"say {n}", "completion": "\u00a7" * 100} for n in range(30)]
+    run = Run(tmp_path, llama, rows, task={"name": "custom"}, evaluate={"max_new_tokens": 0, "max_rows": 1})
+    run.sft(sft={"steps": 0})
+    assemble(run.setup(), tmp_path / "sft/best", tmp_path / "release", run.prepared, None)
+    limit = Release.read(tmp_path / "release").params["evaluate"]["max_new_tokens"]
+    assert limit == 201 * 5 // 4  # two bytes a sign, and the end token
+    assert run.evaluate(None)["test"].predictions[0].sampled_tokens == limit
 
 
 def test_prompts_alone_make_a_grpo_only_run_that_learns(tmp_path, llama, write):

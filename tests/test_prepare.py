@@ -70,7 +70,7 @@ def test_other_ways_to_save_a_file_give_the_same_rows(tmp_path, text):
         (b'{"conversation": [{"text": "x"}], "labels": []}', "line 2: each turn"),
         (b'{"conversation": ["\\ud83d"], "labels": []}', "line 2: it holds half"),
         (b'"' + b"x" * 2**20 + b'"', "line 2: a row may have"),
-        (b'{"conversation": ["caf\xe9"], "labels": []}', "not UTF-8"),
+        (b'{"conversation": ["caf\xe9"], "labels": []}', "line 2: this is not UTF-8"),
     ],
     ids=lambda value: value if isinstance(value, str) else "",
 )

@@ -59,6 +59,13 @@ def test_a_refused_init_leaves_nothing(tmp_path, arguments, message):
     assert list(tmp_path.iterdir()) == []
 
 
+def test_data_without_a_reward_makes_an_sft_only_run(tmp_path):
+    data = tiny.write_jsonl(tmp_path / "prepared", [{"prompt": "a", "completion": "b"}])
+    create(tmp_path / "project", "custom", data, None, [])
+    params = load_params(tmp_path / "project/params.yaml")
+    assert (params.grpo.steps, params.data.path) == (0, "data/own-prepared")
+
+
 def test_init_never_writes_over_a_folder(made):
     with pytest.raises(UserError, match="not an empty folder"):
         create(made, "classify", None, None, [])

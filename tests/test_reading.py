@@ -139,6 +139,20 @@ def test_every_row_shape_gives_the_same_messages(tmp_path, row, options):
     assert examples(tmp_path / "a.jsonl", [row], "custom", **options)[0].messages == [ASKED, SAID]
 
 
+@pytest.mark.parametrize(
+    ("row", "message"),
+    [
+        ({"messages": [ASKED, SAID], "tools": [{"name": "add"}]}, "tools or tool calls"),
+        ({"messages": [ASKED, {"role": "assistant", "tool_calls": [{"name": "add"}]}]}, "tools or tool calls"),
+        ({"messages": [ASKED | {"content": [{"type": "image"}]}, SAID]}, "a part that is not text"),
+        ({"messages": [ASKED | {"role": "client"}, SAID]}, "the role 'client'"),
+    ],
+)
+def test_what_would_not_reach_the_model_is_refused(tmp_path, row, message):
+    with pytest.raises(UserError, match=f"line 1: .*{message}"):
+        examples(tmp_path / "a.jsonl", [row], "custom")
+
+
 def test_replies_inside_a_prompt_are_no_demonstration(tmp_path):
     rewards = [{"name": "regex", "pattern": "."}]
     [row] = examples(tmp_path / "a.jsonl", [{"prompt": [ASKED, SAID, ASKED]}], "custom", rewards=rewards)

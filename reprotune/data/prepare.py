@@ -72,7 +72,9 @@ class Prepared:
         if params.grpo.steps != 0:
             check_phases(params.grpo.curriculum, self.task, *self.seen.values())
         elif params.sft.steps != 0 and not self.answered["train"]:
-            raise UserError("No row has an answer for SFT, and grpo.steps is 0. Set task.answer_column, or grpo.steps.")
+            raise UserError(
+                "No row has an answer for SFT, and grpo.steps is 0. Set task.answer_column, or raise grpo.steps."
+            )
 
     def write(self, folder: Path) -> None:
         folder.mkdir(parents=True, exist_ok=True)

@@ -1,6 +1,7 @@
 """Find a data set's files and read their records."""
 
 import json
+import re
 import runpy
 import sys
 from collections.abc import Collection, Iterator
@@ -10,7 +11,7 @@ from typing import Any, TextIO
 
 from reprotune import UserError
 from reprotune.data import documents
-from reprotune.data.limits import MAX_FILE, require_size
+from reprotune.data.limits import MAX_FILE, bounded_lines, require_size
 from reprotune.data.tables import read_table
 from reprotune.formats.examples import SPLITS, Split
 from reprotune.formats.records import Record
@@ -87,9 +88,13 @@ def _text(path: Path | None) -> Iterator[TextIO]:
         with open(path or sys.stdin.fileno(), encoding="utf-8-sig", closefd=path is not None) as file:
             yield file
     except UnicodeDecodeError:
-        raise UserError(
-            f"{path or 'Standard input'} is not UTF-8 text. Save it again as UTF-8 (in Excel, as CSV UTF-8)."
-        ) from None
+        place = f"{path}, line {_first_undecodable(path)}: this" if path else "Standard input"
+        raise UserError(f"{place} is not UTF-8 text. Save it again as UTF-8 (in Excel, as CSV UTF-8).") from None
+
+
+def _first_undecodable(path: Path) -> int:
+    with path.open(encoding="utf-8", errors="surrogateescape") as file:
+        return next(n for n, line in enumerate(bounded_lines(path, file), 1) if re.search("[\udc80-\udcff]", line))
 
 
 def _parquet(path: Path) -> Iterator[Any]:

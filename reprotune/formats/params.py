@@ -74,7 +74,7 @@ class SaveStateParams(Section):
 class GrpoParams(TrainingParams):
     prompts_per_step: PositiveInt = 8
     group_size: Annotated[int, Field(ge=2)] = 8
-    max_new_tokens: PositiveInt = 32
+    max_new_tokens: NonNegativeInt = 32
     temperature: PositiveFloat = 1.0
     top_p: TopP = 1.0
     scale_advantages: bool = True
@@ -93,7 +93,7 @@ class GrpoParams(TrainingParams):
 class EvaluateParams(Section):
     splits: list[Literal["validation", "test"]] = ["validation", "test"]
     max_rows: PositiveInt | None = None
-    max_new_tokens: PositiveInt = 32
+    max_new_tokens: NonNegativeInt = 32
     temperature: NonNegativeFloat = 0.0
     top_p: TopP = 1.0
     pass_at: list[PositiveInt] = []

@@ -1,10 +1,13 @@
 """A run's model, and the manifest that ties a trained adapter to it."""
 
-from dataclasses import dataclass
+from collections.abc import Iterable
+from dataclasses import dataclass, replace
 from functools import cached_property
+from itertools import islice
 from pathlib import Path
 
 from reprotune import UserError
+from reprotune.formats.examples import Example
 from reprotune.formats.params import Params
 from reprotune.formats.storage import Row, read_versioned, write_versioned
 from reprotune.model.chat import Chat
@@ -28,6 +31,17 @@ class Setup:
     def origin(self) -> Row:
         """What an adapter's weights mean nothing without."""
         return {"base": self.source.identity(), "template": self.chat.fingerprint(), "backend": self.params.backend}
+
+    def sized(self, train: Iterable[Example]) -> "Setup":
+        """With each `max_new_tokens` of 0 set by the data: a limit below its answers would teach GRPO brevity."""
+        sections: Row = {"grpo": self.params.grpo, "evaluate": self.params.evaluate}
+        if not (unset := [name for name, section in sections.items() if not section.max_new_tokens]):
+            return self
+        answered = islice((row for row in train if row.answer and row.demonstrates), 1000)
+        lengths = sorted(len(self.chat.turns(row.messages)[-1].reply) for row in answered) or [0]
+        limit = min(max(96, lengths[len(lengths) * 98 // 100] * 5 // 4), self.chat.max_tokens // 2)
+        changed = {name: sections[name].model_copy(update={"max_new_tokens": limit}) for name in unset}
+        return replace(self, params=self.params.model_copy(update=changed))
 
     def stamp(self, adapter: Path, stage: str, step: int) -> None:
         """`remote` is where a hosted back end keeps the same weights."""

@@ -72,7 +72,10 @@ def _params(recipe: str, data: Path | None, reward: Path | None, changes: list[s
         values["data.path"] = _place_of(data)
     if reward:
         values["task.rewards"] = [{"name": f"task/{reward.name}:{name}", "weight": 1.0} for name in _rewards_in(reward)]
-    text = editing.with_values(text, values | dict(map(editing.parse_change, changes)))
+    given = dict(map(editing.parse_change, changes))
+    if recipe == "custom" and data and not reward and "task.rewards" not in given:
+        values["grpo.steps"] = 0  # word overlap will do as a score, and is too crude to train on unasked
+    text = editing.with_values(text, values | given)
     parse_params(YAML(typ="safe", pure=True).load(text), "params.yaml")
     return text
 

@@ -4,7 +4,7 @@ import shutil
 from pathlib import Path
 
 from reprotune import UserError
-from reprotune.formats.examples import read_split, settled
+from reprotune.formats.examples import read_split, settled, stream_split
 from reprotune.formats.storage import read_versioned, write_json
 from reprotune.model.setup import Setup
 from reprotune.model.source import ADAPTER_CONFIG, ADAPTER_WEIGHTS, is_whole
@@ -18,6 +18,7 @@ _WHOLE_FILES = ("config.json", "model*.safetensors*", "*.py")
 
 def assemble(setup: Setup, adapter: Path, folder: Path, prepared: Path, findings: Findings | None) -> None:
     """Without the report's `findings`, the model has not passed the gate."""
+    setup = setup.sized(stream_split(prepared, "train"))
     params, whole = setup.params, is_whole(adapter)
     task = settled(params.task, prepared) if params.task.name == "classify" else params.task
     if folder.exists() and any(folder.iterdir()):

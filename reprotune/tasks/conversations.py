@@ -16,6 +16,7 @@ from reprotune.tasks.protocol import Dropped
 CHATS = ("messages", "conversations", "conversation")
 PROMPTS = (*CHATS, "prompt", "instruction", "question", "problem", "query", "input")
 ANSWERS = ("completion", "response", "output", "answer")
+_NO_TOOLS = "it has tools or tool calls, which would not reach the model. Write them into the messages' text"
 _PRINTED_TURNS = re.compile(r"""\s*\[\s*\{\s*["'](role|content|from|value)["']\s*:""", re.IGNORECASE)
 _ROLES = {"system": "system", "developer": "system", "user": "user", "human": "user", "tool": "tool"}
 _ROLES |= dict.fromkeys(("assistant", "gpt", "chatgpt", "bot", "model"), "assistant")
@@ -36,11 +37,13 @@ def read_conversation(
         if keys == ["instruction"] and (context := columns.first_of(row, ("input", "context"))):
             text = f"{text}\n\n{text_of(row[context], context)}".rstrip()
         prompt: list[Message] = [{"role": "user", "content": text}]
+    elif row.get("tools") not in (None, "", [], "[]"):
+        raise UserError(_NO_TOOLS)
     else:
         prompt = turns
     answer = _answer(row, params, answers)
     if turns and turns[-1]["role"] == "assistant":
-        prompt, answer = turns[:-1], turns[-1:] if turns[-1]["content"] or "tool_calls" in turns[-1] else []
+        prompt, answer = turns[:-1], turns[-1:] if turns[-1]["content"] else []
     elif turns:  # earlier replies are a part of the prompt, and not there to be learnt
         prompt = [turn | {"weight": 0} if turn["role"] == "assistant" else turn for turn in turns]
     if not any(turn["content"] for turn in prompt if turn["role"] == "user"):
@@ -102,16 +105,18 @@ def listed(value: Any, column: str) -> Any:
 def _message(turn: Any, column: str) -> Message:
     given = fields(turn)
     speaker, said = columns.first_of(given, ("role", "from")), columns.first_of(given, ("content", "value"))
-    if not speaker or not (said or given.get("tool_calls")):
+    if given.get("tool_calls"):
+        raise UserError(_NO_TOOLS)
+    if not speaker or not said:
         raise UserError(f"each entry of `{column}` needs a `role` and a `content`, or ShareGPT's `from` and `value`")
     if (role := _ROLES.get(folded(str(given[speaker])).rstrip(".:"))) is None:
         raise UserError(f"`{column}` has the role {given[speaker]!r}. Use system, user, assistant or tool")
-    content = given[said] if said else ""
+    content = given[said]
     if isinstance(content, list):
         if not all(isinstance(fields(part).get("text"), str) for part in content):
             raise UserError(f"`{column}` has a part that is not text, such as an image. Remove it")
         content = "".join(fields(part)["text"] for part in content)
-    extras = ("weight", "tool_calls", "tool_call_id", "name", "reasoning_content")
+    extras = ("weight", "name", "reasoning_content")
     return {"role": role, "content": text_of(content, column)} | {
-        name: given[name] for name in extras if given.get(name) not in (None, [])
+        name: given[name] for name in extras if given.get(name) is not None
     }

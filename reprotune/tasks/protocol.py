@@ -12,6 +12,7 @@ from reprotune.formats.records import Record
 from reprotune.formats.storage import Row
 
 AT_THE_END = (10**9, 10**9)
+_MAX_GROUPS = 30  # more are no aggregate, and their names would go into git
 
 
 class Dropped(Exception):
@@ -164,7 +165,7 @@ def grades_by(fact: str, transcripts: Sequence[Transcript], grades: Sequence[Gra
     for transcript, grade in zip(transcripts, grades, strict=True):
         if fact in transcript.example.facts and grade.score is not None:
             groups[f"{fact}: {transcript.example.facts[fact]}"].append(grade)
-    return dict(sorted(groups.items()))
+    return dict(sorted(groups.items())) if len(groups) <= _MAX_GROUPS else {}
 
 
 def scores_by(fact: str, transcripts: Sequence[Transcript], grades: Sequence[Grade]) -> list[Row]:

@@ -165,6 +165,7 @@ def _log_ratios(turns: Sequence[Datum], logprobs: list[list[float]]) -> list[flo
 
 def train_grpo(setup: Setup, prepared: Path, state: Path, output: Path, job: Job) -> tuple[History, Row]:
     """Write the best step's adapter to `output`, and return the curves and the headline figures."""
+    setup = setup.sized(stream_split(prepared, "train"))
     params, options = setup.params, setup.params.grpo
     setup.verify(state)
     history, figures = History(), {}
@@ -177,10 +178,8 @@ def train_grpo(setup: Setup, prepared: Path, state: Path, output: Path, job: Job
         validation = playable(setup.chat, task, held_out, *limits, "validation rows")
         backend = open_backend(params, setup.source, state, train=True)
         backend.freeze_reference()
-        player, steps = (
-            Player(backend, setup.chat, task),
-            schedule.total_steps(options, len(train), options.prompts_per_step),
-        )
+        player = Player(backend, setup.chat, task)
+        steps = schedule.total_steps(options, len(train), options.prompts_per_step)
         method = Grpo(player, options, params.seed, train, validation, job.monitor, steps=steps)
         loop = Loop(method, backend, setup, options, job)
         history = loop.run(steps)

@@ -86,7 +86,7 @@ class Classify(Task):
     def _find_columns(self, row: Record) -> Row:
         """Beside the label, a single other column is the text whatever its name."""
         [label] = columns.require(row, self.params.label_column, _LABELS, "label_column")
-        others = [key for key in row if key not in (label, "id", "index", "column_1")]
+        others = [key for key in row if key not in (label, "id", "index", "column_1", "unnamed:_0")]
         texts = columns.require(row, self.params.text_column, others if len(others) == 1 else _TEXTS, "text_column")
         return {"text_column": texts[0] if len(texts) == 1 else texts, "label_column": label}
 

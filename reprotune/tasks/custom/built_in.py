@@ -13,7 +13,7 @@ from reprotune.formats.records import column_key, fields, folded, text_of
 from reprotune.formats.task_params import BUILT_IN_REWARDS, RewardParams
 from reprotune.tasks import columns, numbers
 
-_REFERENCES = ("ground_truth", "solution", "target", "label")
+REFERENCES = ("ground_truth", "solution", "target", "label")
 _FENCED = re.compile(r"```(?:json)?\s*(.*?)\s*```", re.DOTALL)
 
 
@@ -25,7 +25,7 @@ def reference_of(example: Example, reward: RewardParams) -> str:
         text = example.answer
     else:
         row = fields(example.facts["columns"])
-        key = column_key(reward.column) if reward.column else columns.first_of(row, _REFERENCES)
+        key = column_key(reward.column) if reward.column else columns.first_of(row, REFERENCES)
         if key not in row or key is None:
             raise UserError(
                 f"it has no {f'column `{key}`' if key else 'answer'} for the reward {reward.name} to compare with. "

@@ -11,7 +11,7 @@ from reprotune.formats.records import Cells, Record, column_key, fields, folded
 from reprotune.formats.storage import Row
 from reprotune.formats.task_params import BUILT_IN_REWARDS, CustomParams, RewardParams
 from reprotune.tasks import conversations
-from reprotune.tasks.custom.built_in import built_in, reference_of
+from reprotune.tasks.custom.built_in import REFERENCES, built_in, reference_of
 from reprotune.tasks.custom.functions import Function, Values, call_all
 from reprotune.tasks.protocol import Dropped, Grade, Summary, Task, Transcript, mean_parts, scores_by
 
@@ -67,7 +67,7 @@ class Custom(Task):
         )
         for reward in self.params.rewards:
             if "column" in BUILT_IN_REWARDS.get(reward.name, ()) and not _has_reference(example, reward):
-                raise Dropped("no answer")
+                raise Dropped(f"no answer for the reward {reward.name} to compare with")
         return example
 
     def _typed(self, record: Record, name: str) -> Any:
@@ -138,6 +138,8 @@ def _is_spelt(cell: Any) -> bool:
 
 def _has_reference(example: Example, reward: RewardParams) -> bool:
     """A row with an empty answer is dropped. Data with no such column at all is an error."""
-    if not example.answer and not reward.column and fields(example.facts["columns"]).keys() & conversations.ANSWERS:
-        return False
+    if not example.answer and not reward.column:
+        names = fields(example.facts["columns"]).keys()
+        if names & {*conversations.ANSWERS, *conversations.CHATS} and names.isdisjoint(REFERENCES):
+            return False
     return bool(reference_of(example, reward))

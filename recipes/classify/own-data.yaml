@@ -1,0 +1,6 @@
+# What `reprotune init --data` changes.
+grpo:
+  max_new_tokens: 0
+evaluate:
+  max_rows: 2000
+  max_new_tokens: 0
