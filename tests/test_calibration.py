@@ -121,7 +121,7 @@ def test_the_summary_has_each_domain_and_the_baselines_state_their_accuracy():
     played = [answered(row, said(90, answer)) for row, answer in zip(rows, "0111", strict=True)]
     summary = TASK.summarize(played, TASK.grade(played))
     assert {row["group"]: row["ece"] for row in summary.breakdown} == pytest.approx(
-        {"domain: math": 0.1, "domain: logic": 0.4}
+        {"all": 0.15, "domain: math": 0.1, "domain: logic": 0.4}
     )
     assert summary.reliability == [{"confidence": 0.9, "accuracy": 0.75, "rows": 4}]
     assert TASK.baselines(rows, played) == {

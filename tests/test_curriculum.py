@@ -93,4 +93,5 @@ def test_a_resumed_run_goes_on_in_its_phase(tmp_path, llama, trained):
     resumed = run.grpo(trained.state, "key")
     assert "resuming at 3 of 6" in (tmp_path / "logs/grpo.log").read_text()
     assert [row["phase"] for row in resumed.steps] == [1, 1, 2, 2, 3, 3]
+    assert json.loads((tmp_path / "grpo/training.json").read_text())["trend"] is None
     assert (json.dumps(vars(resumed)), adapter_bytes(tmp_path / "grpo")) == (json.dumps(vars(unbroken)), weights)

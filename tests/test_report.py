@@ -132,3 +132,25 @@ def test_model_output_stays_text_in_a_browser(page, tmp_path):
     assert HOSTILE.replace("<", "&lt;").replace(">", "&gt;") in shown
     assert "<img" not in shown
     assert "<polyline" in shown
+
+
+def test_rows_without_a_verdict_are_left_out_and_the_reward_gets_its_own_interval(run):
+    scored = models(run, base=(0.0, 0.0), sft=(0.5, 0.5), grpo=(0.75, 0.75))
+    first, *rest = scored["grpo"]["test"].predictions
+    rows = [replace(first, score=None, reward=None), *(replace(row, reward=2.5) for row in rest)]
+    scored["grpo"]["test"] = replace(scored["grpo"]["test"], predictions=rows)
+    findings = Findings.restored(weigh(MemoryRouting(), scored, run.prepared, TRAINING, GateParams()).stored())
+    gain = findings.gains["test"]["grpo-sft"]
+    assert (gain.mean, gain.rows, findings.reward_gain.mean) == (0.25, len(rest), 2.0)
+    assert "no verdict on 1 of" in " ".join(findings.sentences())
+    assert "no verdict</span>" in render_page(findings, scored, {"sft": [], "grpo": []})
+    assert compare(scored["sft"]["test"], scored["grpo"]["test"]).gain == gain
+
+
+def test_the_page_draws_reliability_and_the_phase(run):
+    scored = models(run, base=(0.0, 0.0), sft=(0.5, 0.5), grpo=(0.75, 0.75))
+    bins = [{"confidence": 0.9, "accuracy": 0.5, "rows": 77}]
+    scored["grpo"]["test"] = replace(scored["grpo"]["test"], reliability=bins)
+    findings = weigh(MemoryRouting(), scored, run.prepared, TRAINING, GateParams())
+    page = render_page(findings, scored, {"sft": [], "grpo": [{"step": 1, "phase": 1}, {"step": 2, "phase": 2}]})
+    assert re.search(r'id="reliability".*cx="270.0" cy="65.0".*>77</text>.*Curriculum phase', page, re.DOTALL)

@@ -37,10 +37,10 @@ def rollout_figures(task: Task, groups: list[list[Rollout]]) -> Row:
 def reward_trend(steps: Sequence[Row]) -> float | None:
     """Mean training reward of the last quarter of the steps, minus that of the first.
 
-    The prompts differ, so it is a hint.
+    The prompts differ, so it is a hint. Across the phases of a curriculum it is not even that.
     """
     first, last = _quarters(steps, "reward")
-    return last - first if len(steps) >= 4 else None
+    return last - first if len(steps) >= 4 and steps[-1].get("phase", 1) == 1 else None
 
 
 def likely_causes(steps: Sequence[Row], options: GrpoParams) -> list[str]:

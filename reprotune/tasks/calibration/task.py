@@ -107,14 +107,15 @@ class Calibration(Task):
         return self.measures(grades)["ece"]
 
     def summarize(self, transcripts: Sequence[Transcript], grades: Sequence[Grade]) -> Summary:
-        breakdown = [
-            {"group": name, "rows": len(held), "score": fmean(grade.score or 0 for grade in held)}
+        groups = {"all": list(grades), **grades_by("domain", transcripts, grades)}
+        breakdown: list[Row] = [
+            {"group": name, "rows": len(held)}
+            | {part: mean_parts(held)[part] for part in ("score", "format", "abstained")}
             | calibration_figures(_outcomes(held))
-            for fact in ("domain", "difficulty")
-            for name, held in grades_by(fact, transcripts, grades).items()
+            for name, held in (groups | grades_by("difficulty", transcripts, grades)).items()
         ]
-        shares = {name: mean_parts(grades)[name] for name in ("format", "abstained")}
-        return Summary(calibration_figures(_outcomes(grades)) | shares, breakdown, reliability(_outcomes(grades)))
+        metrics = {name: breakdown[0][name] for name in ("accuracy", *_MEASURES)}
+        return Summary(metrics, breakdown, reliability(_outcomes(grades)))
 
     def baselines(self, train: Sequence[Example], held_out: Sequence[Transcript]) -> dict[str, list[float]]:
         """Each states one confidence throughout: the best one in hindsight, which is its accuracy on these rows."""
