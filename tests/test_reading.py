@@ -146,6 +146,7 @@ def test_every_row_shape_gives_the_same_messages(tmp_path, row, options):
         ({"messages": [ASKED, {"role": "assistant", "tool_calls": [{"name": "add"}]}]}, "tools or tool calls"),
         ({"messages": [ASKED | {"content": [{"type": "image"}]}, SAID]}, "a part that is not text"),
         ({"messages": [ASKED | {"role": "client"}, SAID]}, "the role 'client'"),
+        ({"question": "Who?", "context": "Al did.", "answer": "Al"}, r"task\.prompt_column to \[context, question\]"),
     ],
 )
 def test_what_would_not_reach_the_model_is_refused(tmp_path, row, message):

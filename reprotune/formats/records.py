@@ -53,8 +53,8 @@ def text_of(value: Any, column: str) -> str:
     if isinstance(value, str):
         text = normalize("NFC", value.replace("\r\n", "\n")).rstrip()
         return text if text.startswith(("    ", "\t")) else text.lstrip()
-    if isinstance(value, list | dict):
-        raise UserError(f"`{column}` holds a {'list' if isinstance(value, list) else 'JSON object'}. Put a text there")
+    if kind := {list: "a list", dict: "a JSON object", bytes: "bytes"}.get(type(value)):
+        raise UserError(f"`{column}` holds {kind}. Put a text there")
     if isinstance(value, float) and value.is_integer():  # pandas widens a column of whole numbers that has a gap
         return str(int(value))
     return "" if value is None else str(value)

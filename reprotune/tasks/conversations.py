@@ -16,6 +16,7 @@ from reprotune.tasks.protocol import Dropped
 CHATS = ("messages", "conversations", "conversation")
 PROMPTS = (*CHATS, "prompt", "instruction", "question", "problem", "query", "input")
 ANSWERS = ("completion", "response", "output", "answer")
+_CONTEXTS = ("input", "context", "passage", "choices", "options")
 _NO_TOOLS = "it has tools or tool calls, which would not reach the model. Write them into the messages' text"
 _PRINTED_TURNS = re.compile(r"""\s*\[\s*\{\s*["'](role|content|from|value)["']\s*:""", re.IGNORECASE)
 _ROLES = {"system": "system", "developer": "system", "user": "user", "human": "user", "tool": "tool"}
@@ -33,9 +34,7 @@ def read_conversation(
     keys = columns.require(row, params.prompt_column, PROMPTS, "prompt_column")
     turns = _turns(row[keys[0]], keys[0]) if len(keys) == 1 else None
     if turns is None:
-        text = columns.joined(row, keys)
-        if keys == ["instruction"] and (context := columns.first_of(row, ("input", "context"))):
-            text = f"{text}\n\n{text_of(row[context], context)}".rstrip()
+        text = columns.joined(row, keys) if params.prompt_column else _with_context(row, keys[0])
         prompt: list[Message] = [{"role": "user", "content": text}]
     elif row.get("tools") not in (None, "", [], "[]"):
         raise UserError(_NO_TOOLS)
@@ -51,6 +50,19 @@ def read_conversation(
     if prompt[0]["role"] != "system" and (system := text_of(row.get("system"), "system")):
         prompt = [{"role": "system", "content": system}, *prompt]
     return prompt, answer, turns is not None
+
+
+def _with_context(row: Record, key: str) -> str:
+    """Alpaca's input is a part of the prompt. Beside TRL's `prompt`, other columns are for rewards. Else we ask."""
+    text, beside = text_of(row[key], key), [name for name in _CONTEXTS if name != key and row.get(name)]
+    if key == "instruction" and beside in (["input"], ["context"]):
+        return f"{text}\n\n{text_of(row[beside[0]], beside[0])}".strip()
+    if beside and key != "prompt":
+        raise UserError(
+            f"the model may need its `{beside[0]}` as well as its `{key}`. "
+            f"Set task.prompt_column to [{beside[0]}, {key}] or, to keep it from the model, to {key}"
+        )
+    return text
 
 
 def with_system(prompt: list[Message], system: str | None) -> list[Message]:
@@ -76,7 +88,7 @@ def _answer(row: Record, params: PromptParams, usual: Sequence[str]) -> list[Mes
         return []
     value = row[key]
     if isinstance(value, list | dict) and "role" not in fields(value[0] if value and isinstance(value, list) else {}):
-        value = json.dumps(value, ensure_ascii=False)  # a structured answer is learnt as JSON
+        value = json.dumps(value, ensure_ascii=False, default=str)  # a structured answer is learnt as JSON
     elif turns := _turns(value, key):
         if turns[-1]["role"] != "assistant":
             raise UserError(f"`{key}` must end with a message of the assistant")
@@ -95,9 +107,7 @@ def listed(value: Any, column: str) -> Any:
     if not isinstance(value, str) or not _PRINTED_TURNS.match(value):
         return value
     try:
-        return (
-            json.loads(value) if value.partition("{")[2].lstrip().startswith('"') else ast.literal_eval(value.strip())
-        )
+        return (json.loads if value.partition("{")[2].lstrip().startswith('"') else ast.literal_eval)(value.strip())
     except (ValueError, SyntaxError, RecursionError):
         raise UserError(f"`{column}` starts like a list of messages and is not valid JSON. Mend it") from None
 

@@ -80,13 +80,8 @@ class Custom(Task):
         return None if (cell := folded(value)) in _GAPS else _KINDS[kinds[0]][1](cell)
 
     def oddities(self, record: Record, example: Example) -> list[str]:
-        spelt = [
-            name for name, cell in example.facts["columns"].items() if isinstance(record, Cells) and _is_spelt(cell)
-        ]
-        found = [
-            f"a number in {name!r}, which reaches rewards as text since not all its cells are plain numbers"
-            for name in spelt
-        ]
+        cells = example.facts["columns"] if isinstance(record, Cells) else {}
+        found = [f"a number in {name!r}, a column that rewards get as text" for name in cells if _is_spelt(cells[name])]
         return found if example.demonstrates else [*found, "no answer, so that SFT passes over them"]
 
     def prompt(self, given: str | Record) -> list[Message]:
