@@ -3,6 +3,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from reprotune import UserError
+from reprotune.formats.params import Params
 from reprotune.formats.task_params import RewardParams
 from reprotune.rollouts import grade
 from reprotune.shipping.manifest import Release
@@ -140,6 +141,14 @@ def test_a_comparing_reward_needs_something_to_compare_with(tmp_path):
     assert [found.reward for found in graded(tmp_path / "a.jsonl", rows, [{"name": "numeric"}], "11")] == [1, 0]
     with pytest.raises(UserError, match="line 1: it has no answer for the reward word_f1"):
         prepared(tmp_path / "a.jsonl", [{"prompt": "a"}], "custom")
+
+
+@pytest.mark.parametrize("steps", [{"sft": {"steps": 5}}, {"grpo": {"steps": 0}}])
+def test_preprocess_refuses_a_run_that_needs_answers_and_has_none(tmp_path, steps):
+    found = prepared(tmp_path / "a.jsonl", [{"prompt": "a"}], "custom", rewards=[{"name": "regex", "pattern": "."}])
+    found.require_fit(Params())
+    with pytest.raises(UserError, match="for a GRPO-only run"):
+        found.require_fit(Params.model_validate(steps))
 
 
 def test_a_limit_of_zero_leaves_room_for_the_answers_in_evaluation_and_in_the_release(tmp_path, llama):

@@ -73,7 +73,7 @@ def test_init_never_writes_over_a_folder(made):
 
 
 def test_an_upgrade_keeps_edits_and_params(made, monkeypatch):
-    (made / "params.yaml").write_text("# mine\ntask: {name: custom}\nsft: {lr: 0.5} # too\n")
+    (made / "params.yaml").write_text("# mine\ntask:\n  name: custom\n  system: |\n    x  # y\nsft: {lr: 0.5} # too\n")
     params, (files, code) = load_params(made / "params.yaml"), template.pipeline()
     for name in ("dvc.yaml", "stages/sft.py"):
         (made / name).write_text(files[name] + "# my edit\n")

@@ -1,6 +1,5 @@
 # What `reprotune init --data` changes.
 sft:
-  steps: null
   epochs: 1
   decay: linear
   validate_every: 50

@@ -10,7 +10,7 @@ data:
   path: data/problems.py
 
 sft:
-  steps: 300
+  epochs: 8
   batch_size: 16
   lr: 5.0e-4
   decay: none

@@ -71,9 +71,10 @@ class Prepared:
         """Refuse now what a later stage would refuse only after long work."""
         if params.grpo.steps != 0:
             check_phases(params.grpo.curriculum, self.task, *self.seen.values())
-        elif params.sft.steps != 0 and not self.answered["train"]:
+        if not self.answered["train"] and params.sft.steps != 0 and (params.sft.steps or params.grpo.steps == 0):
             raise UserError(
-                "No row has an answer for SFT, and grpo.steps is 0. Set task.answer_column, or raise grpo.steps."
+                "No training row has an answer for SFT to learn. Set task.answer_column or, for a GRPO-only run, "
+                "set sft.steps to 0 and grpo.steps above 0."
             )
 
     def write(self, folder: Path) -> None:

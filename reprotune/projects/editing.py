@@ -51,9 +51,10 @@ def with_values(text: str, values: Mapping[str, Any]) -> str:
                 raise UserError(f"{name} is not a param, since {part} has none inside it.")
         section[key] = _listed(value) if isinstance(value, list) else value
     yaml.dump(root, written)
-    # A longer value would push against its comment, and a shorter one leave a gap.
-    text = re.sub(r"(?m)^([^#\n\"']*[^\s#\"']) {2,}#", r"\1 #", written.getvalue())
-    return re.sub(r"(?m)^( .*\n)(?=\w+:)", r"\1\n", text)  # a replaced list takes the empty line after it along
+    # A new value moves its comment, and a replaced list takes the empty line after it along.
+    tidy = re.sub(r"(?m)^([^#\n\"']*[^\s#\"']) {2,}#", r"\1 #", written.getvalue())
+    tidy = re.sub(r"(?m)^( .*\n)(?=\w+:)", r"\1\n", tidy)
+    return tidy if yaml.load(tidy) == root else written.getvalue()  # a text of several lines may look like either
 
 
 def _listed(entries: list[Any]) -> CommentedSeq:
