@@ -9,6 +9,7 @@ from unicodedata import normalize
 from reprotune import UserError
 
 Record = Mapping[str, Any]
+_NOT_TEXT: dict[type, str] = {list: "a list", dict: "a JSON object", bytes: "bytes"}
 _INVISIBLE = re.compile("[\u200b\ufeff]")
 
 
@@ -53,7 +54,7 @@ def text_of(value: Any, column: str) -> str:
     if isinstance(value, str):
         text = normalize("NFC", value.replace("\r\n", "\n")).rstrip()
         return text if text.startswith(("    ", "\t")) else text.lstrip()
-    if kind := {list: "a list", dict: "a JSON object", bytes: "bytes"}.get(type(value)):
+    if kind := _NOT_TEXT.get(type(value)):
         raise UserError(f"`{column}` holds {kind}. Put a text there")
     if isinstance(value, float) and value.is_integer():  # pandas widens a column of whole numbers that has a gap
         return str(int(value))
