@@ -80,6 +80,12 @@ def test_a_bad_row_is_named_with_its_cause(tmp_path, line, message):
         prepared(tmp_path / "rows.jsonl")
 
 
+def test_rows_are_written_in_order_of_id_up_to_max_rows(tmp_path):
+    path = tiny.write_jsonl(tmp_path / "rows.jsonl", ROWS)
+    every, few = ([row.id for row in prepared(path, max_rows=limit).examples("train")] for limit in (None, 20))
+    assert (every, few) == (sorted(prepared(path).splits["train"]), every[:20])
+
+
 def test_too_few_rows_for_a_split_is_an_error(tmp_path):
     with pytest.raises(UserError, match="leaves no"):
         prepared(tiny.write_jsonl(tmp_path / "rows.jsonl", ROWS[:1]))

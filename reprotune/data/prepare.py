@@ -3,10 +3,10 @@
 import json
 import tempfile
 import weakref
-from array import array
 from collections import Counter
 from collections.abc import Iterator
 from pathlib import Path
+from typing import IO
 
 from reprotune import UserError
 from reprotune.data.limits import MAX_ROW, TOO_LONG
@@ -18,11 +18,17 @@ from reprotune.formats.storage import Row, digest, digest_files, write_versioned
 from reprotune.tasks.curriculum import FACTS, check_phases
 from reprotune.tasks.protocol import Dropped, Task
 
+_SPOOLS = 32  # of each split
+_ID_LENGTH = 16
+_SURPLUS = "over data.max_rows"
 _encode = json.JSONEncoder(default=str).encode
 
 
 class Prepared:
-    """Examples wait in a temporary file, so that memory holds only their ids. `splits` gives each one's number."""
+    """Examples wait in temporary files, one for each range of ids, which are sorted one at a time.
+
+    Memory holds only `splits`: each example's id, with a hash of its answer.
+    """
 
     def __init__(self, task: Task, inferred: Row) -> None:
         self.task, self.inferred = task, inferred
@@ -30,22 +36,22 @@ class Prepared:
         self.dropped, self.oddities = Counter[str](), Counter[str]()
         self.answered = Counter[Split]()
         self.seen: dict[str, set[str]] = {fact: set() for fact in FACTS}  # in train
-        self._spool = tempfile.TemporaryFile()  # noqa: SIM115
-        self._offsets, self._answers = array("q", [0]), array("q")
-        weakref.finalize(self, self._spool.close)
+        self._spools: dict[tuple[Split, int], IO[bytes]] = {}
+        weakref.finalize(self, _close_all, self._spools)
 
     def add(self, example: Example, split: Split) -> bool:
         """Returns whether the example was new."""
         earlier = next((name for name, rows in self.splits.items() if example.id in rows), None)
         if earlier == split:
-            same = self._answers[self.splits[split][example.id]] == hash(example.expected)
+            same = self.splits[split][example.id] == hash(example.expected)
             self.dropped["duplicate" if same else "duplicate with another answer"] += 1
         elif earlier:
             self.dropped[f"also in {earlier}"] += 1
         else:
-            self.splits[split][example.id] = len(self._answers)
-            self._answers.append(hash(example.expected))
-            self._offsets.append(self._offsets[-1] + self._spool.write(_line_of(example)))
+            self.splits[split][example.id] = hash(example.expected)
+            if (key := (split, int(example.id[:2], 16) * _SPOOLS // 256)) not in self._spools:
+                self._spools[key] = tempfile.TemporaryFile(buffering=2**16)  # noqa: SIM115
+            self._spools[key].write(_line_of(example))
             self.answered[split] += example.demonstrates
             for fact in example.facts.keys() & FACTS if split == "train" else ():
                 self.seen[fact].add(example.facts[fact])
@@ -81,18 +87,22 @@ class Prepared:
         folder.mkdir(parents=True, exist_ok=True)
         paths = [folder / f"{split}.jsonl" for split in SPLITS]
         for split, path in zip(SPLITS, paths, strict=True):
-            with path.open("wb") as file:
+            with path.open("wb", buffering=2**20) as file:
                 file.writelines(self._lines(split))
         inferred = {"inferred": self.inferred} if self.inferred else {}
         write_versioned(folder / "manifest.json", {"hash": digest_files(paths), **inferred})
 
     def _lines(self, split: Split) -> Iterator[bytes]:
-        self._spool.flush()
-        file, rows = self._spool.raw, self.splits[split]
-        for number in map(rows.get, sorted(rows)):
-            assert number is not None
-            file.seek(start := self._offsets[number])
-            yield file.read(self._offsets[number + 1] - start) or b""
+        for _, spool in sorted(item for item in self._spools.items() if item[0][0] == split):
+            spool.seek(0)
+            for line in sorted(spool):
+                if not self.dropped[_SURPLUS] or line[:_ID_LENGTH].decode() in self.splits[split]:
+                    yield line[_ID_LENGTH:]
+
+
+def _close_all(files: dict[tuple[Split, int], IO[bytes]]) -> None:
+    for file in files.values():
+        file.close()
 
 
 def prepare(task: Task, data: DataParams, needed: list[Split]) -> Prepared:
@@ -125,7 +135,7 @@ def prepare(task: Task, data: DataParams, needed: list[Split]) -> Prepared:
         raise UserError(f"{place}: {error}." if place else str(error)) from None
     train = prepared.splits["train"]
     if data.max_rows and len(train) > data.max_rows:
-        prepared.dropped["over data.max_rows"] = len(train) - data.max_rows
+        prepared.dropped[_SURPLUS] = len(train) - data.max_rows
         prepared.splits["train"] = {identity: train[identity] for identity in sorted(train)[: data.max_rows]}
     for split in ("train", *needed):
         if not prepared.splits[split]:
@@ -169,7 +179,7 @@ def _line_of(example: Example) -> bytes:
             raise UserError("it holds half of an escaped character, such as a cut-off emoji. Remove it") from None
     if len(line) > MAX_ROW and sum(len(message["content"]) for message in example.messages) > MAX_ROW:
         raise UserError(TOO_LONG.rstrip("."))
-    return f"{line}\n".encode()
+    return f"{example.id}{line}\n".encode()
 
 
 def _split_by_hash(identity: str, shares: dict[str, float], files: dict[Split, Path]) -> Split:
