@@ -5,8 +5,8 @@ from pathlib import Path
 
 import pytest
 
-from reprotune.formats.examples import read_split
-from reprotune.formats.params import RuntimeParams, load_params
+from reprotune.formats.examples import read_split, settled
+from reprotune.formats.params import Params, RuntimeParams, load_params
 from reprotune.formats.predictions import read_evaluations
 from reprotune.formats.storage import FORMAT, read_figures, read_versioned
 from reprotune.report.findings import Findings
@@ -39,3 +39,15 @@ def test_a_checkpoint_opens_with_its_weights_and_optimiser(stored, llama, tmp_pa
     backend.export(tmp_path / "again")
     assert adapter_bytes(tmp_path / "again") == adapter_bytes(content / "last")
     assert backend._optimizer.state_dict()["state"][0]["exp_avg"].any()
+
+
+def test_each_tasks_params_open_with_what_was_inferred(stored):
+    params = {
+        name: load_params(stored / name / "params.yaml") for name in ("classify", "custom", "calibration", "reasoning")
+    }
+    assert [found.task.name for found in params.values()] == list(params)
+    assert params["calibration"].grpo.curriculum[-1].worst_domains == 2
+    released = Params.model_validate(Release.read(stored / "classify").params).task
+    assert released == settled(params["classify"].task, stored / "classify")
+    assert (released.text_column, released.labels[1]) == ("message", "Billing")
+    assert Findings.restored(read_versioned(stored / "reasoning/findings.json")).reward_gain.rows == 200
