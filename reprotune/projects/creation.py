@@ -11,7 +11,7 @@ from typing import Any
 from ruamel.yaml import YAML
 
 from reprotune import UserError
-from reprotune.formats.params import parse_params
+from reprotune.formats.params import parse_params, read_yaml
 from reprotune.projects import editing, template
 
 DEFAULT_RECIPE = "memory-routing"  # this repository's own params.yaml and sample
@@ -68,7 +68,7 @@ def _params(recipe: str, data: Path | None, reward: Path | None, changes: list[s
     values: dict[str, Any] = {}
     if data:
         if (for_own_data := _RECIPES / recipe / "own-data.yaml").exists():
-            values |= editing.flattened(YAML(typ="safe").load(for_own_data))
+            values |= editing.flattened(read_yaml(for_own_data))
         values["data.path"] = _place_of(data)
     if reward:
         values["task.rewards"] = [{"name": f"task/{reward.name}:{name}", "weight": 1.0} for name in _rewards_in(reward)]

@@ -58,7 +58,7 @@ def with_values(text: str, values: Mapping[str, Any]) -> str:
 
 
 def _listed(entries: list[Any]) -> CommentedSeq:
-    """A list of plain values takes one line, and so does each entry of any other."""
+    """A list of plain values takes one line."""
     listed = CommentedSeq(entries)
     if not any(isinstance(entry, dict) for entry in entries):
         listed.fa.set_flow_style()
