@@ -65,3 +65,11 @@ def test_positive_only_keeps_the_better_replies_at_their_size():
 def test_a_setting_that_all_weights_cannot_honour_is_refused(change):
     with pytest.raises(UserError, match=r"lora\.rank 0"):
         parse_params({"lora": {"rank": 0}, **change}, "params")
+
+
+@pytest.mark.parametrize(("rank", "weights"), [(0, "model.safetensors"), (8, "adapter_model.safetensors")])
+def test_a_folder_that_has_lost_its_weights_makes_no_release(run, tmp_path, rank, weights):
+    run.sft(sft={"steps": 0}, lora={"rank": rank})
+    (tmp_path / "sft/best" / weights).unlink()
+    with pytest.raises(FileNotFoundError, match=weights):
+        assemble(run.setup(), tmp_path / "sft/best", tmp_path / "release", run.prepared, None)

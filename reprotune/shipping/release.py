@@ -13,7 +13,6 @@ from reprotune.shipping.card import model_card
 from reprotune.shipping.manifest import Release
 
 MERGED = "merged"
-_WHOLE_FILES = ("config.json", "model*.safetensors*", "*.py")
 
 
 def assemble(setup: Setup, adapter: Path, folder: Path, prepared: Path, findings: Findings | None) -> None:
@@ -25,9 +24,8 @@ def assemble(setup: Setup, adapter: Path, folder: Path, prepared: Path, findings
         raise UserError(f"{folder} is not empty. Name a new folder, or remove that one.")
     setup.verify(adapter)
     folder.mkdir(parents=True, exist_ok=True)
-    for pattern in _WHOLE_FILES if whole else (ADAPTER_CONFIG, ADAPTER_WEIGHTS):
-        for file in adapter.glob(pattern):
-            shutil.copyfile(file, folder / file.name)
+    for name in _whole_files(adapter) if whole else (ADAPTER_CONFIG, ADAPTER_WEIGHTS):
+        shutil.copyfile(adapter / name, folder / name)
     if whole:
         write_json(folder / "generation_config.json", {"eos_token_id": sorted(setup.chat.stop_tokens)})
     setup.chat.tokenizer.save_pretrained(folder)
@@ -47,3 +45,9 @@ def assemble(setup: Setup, adapter: Path, folder: Path, prepared: Path, findings
     needed = {"task": True, "model": {"dtype", "template_args", "max_tokens"}, "evaluate": {"max_new_tokens"}}
     stored = params.model_copy(update={"task": task}).model_dump(include=needed)  # type: ignore[arg-type]
     Release.seal(folder, setup.origin["base"], stored, gate_failures)
+
+
+def _whole_files(model: Path) -> list[str]:
+    """Weights are named even where there are none, so that copying them fails."""
+    weights = [path.name for path in model.glob("model*.safetensors*")] or ["model.safetensors"]
+    return ["config.json", *weights, *(path.name for path in model.glob("*.py"))]
