@@ -163,6 +163,34 @@ def test_pitfall_9_sampler_and_trainer_agree_at_any_temperature(tmp_path, kind, 
         assert sample.logprobs == pytest.approx(plain_logprobs(model, datum, 0.7).tolist(), abs=1e-4)
 
 
+@pytest.mark.parametrize(("kind", "tokens"), [("llama", None), ("qwen3", 16), ("gpt2", None), ("mistral", None)])
+def test_a_kept_cache_gives_what_a_fresh_one_does(tmp_path, kind, tokens, device):
+    """Conversations fork, end, begin late, grow unevenly, stand still and have their past rewritten."""
+    backend, model = pair(tmp_path, kind, device, tokens=tokens)
+    random, sampling = np.random.default_rng(0), Sampling(12, STOPS, 0.7)
+    talks = [random.integers(768, size=30).tolist()] * 5 + [random.integers(768, size=70).tolist()] * 3
+    with backend.conversing(sampling) as sample:
+        for turn in range(5):
+            samples = sample([Request(talk, 10 * turn + n) for n, talk in enumerate(talks)])
+            for talk, drawn in zip(talks, samples, strict=True):
+                expected = plain_logprobs(model, Datum(talk, drawn.tokens), 0.7).tolist()
+                assert drawn.logprobs == pytest.approx(expected, abs=1e-4)
+            told = [random.integers(768, size=random.choice([0, 5, 50])).tolist() for _ in talks]
+            grown = [talk + drawn.tokens + more for talk, drawn, more in zip(talks, samples, told, strict=True)]
+            talks = [*grown[2:], talks[2], grown[3][:20] + grown[3][25:], random.integers(768, size=9).tolist()]
+
+
+def test_a_turn_computes_only_what_is_new(llama):
+    backend, seen = backend_for(llama), []
+    backend.model.get_input_embeddings().register_forward_hook(lambda _, ids, __: seen.append(ids[0].numel()))
+    talks = [[n, *range(500)] for n in range(4)]
+    with backend.conversing(Sampling(1, STOPS)) as sample:
+        sample([Request(talk) for talk in talks])
+        seen.clear()
+        sample([Request(talk + [7] * 8) for talk in reversed(talks)])
+    assert seen == [4 * 8]
+
+
 def test_a_sample_does_not_depend_on_its_batch(llama):
     requests, sampling = [Request(datum.prompt, seed) for seed, datum in enumerate(batch())], Sampling(9, STOPS, 1.0)
     together = backend_for(llama).sample(requests, sampling)

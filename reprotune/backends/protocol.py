@@ -3,7 +3,8 @@
 It has the shape of a hosted training service.
 """
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from contextlib import AbstractContextManager
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Literal, Protocol
@@ -67,9 +68,15 @@ class Sample:
     logprobs: list[float]
 
 
+Sampler = Callable[[Sequence[Request]], list[Sample]]
+
+
 class Backend(Protocol):
     def sample(self, requests: Sequence[Request], sampling: Sampling) -> list[Sample]:
         """One sample per request, in order. Equal prompts share their work."""
+
+    def conversing(self, sampling: Sampling) -> AbstractContextManager[Sampler]:
+        """`sample` for turn after turn: what a prompt shares with one of the call before is not computed again."""
 
     def logprobs(self, data: Sequence[Datum], temperature: float = 1.0, reference: bool = False) -> list[list[float]]:
         """Score replies, leaving gradients, weights and random streams alone."""

@@ -3,7 +3,7 @@
 import io
 import math
 from collections.abc import Iterator, Sequence
-from contextlib import contextmanager, nullcontext
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from functools import cached_property
 from pathlib import Path
 from typing import Any
@@ -13,13 +13,13 @@ from peft import PeftModel
 from torch import Tensor
 
 from reprotune import UserError
+from reprotune.backends.local import sampler
 from reprotune.backends.local.heap import tune_heap
 from reprotune.backends.local.layers import accelerate, merged
 from reprotune.backends.local.loading import load_adapter, load_whole, save_adapter, save_whole
 from reprotune.backends.local.probe import pack_if_exact
-from reprotune.backends.local.sampler import sample
 from reprotune.backends.local.scoring import score_packed, score_plain
-from reprotune.backends.protocol import Adam, Datum, Loss, Request, Sample, Sampling
+from reprotune.backends.protocol import Adam, Datum, Loss, Request, Sample, Sampler, Sampling
 
 _OPTIMIZER = "optimizer.pt"
 
@@ -40,9 +40,11 @@ class LocalBackend:
             print(f"This model takes the plain, slower path, because {obstacle}.")
 
     def sample(self, requests: Sequence[Request], sampling: Sampling) -> list[Sample]:
-        is_rollout = bool(self._weights) and sampling.temperature > 0
-        with self._explaining_memory(), torch.inference_mode(), merged(self._network) if is_rollout else nullcontext():
-            return sample(self._network, requests, sampling, self._budget, self.packed)
+        with self._sampler(sampling, remembers=False) as sample:
+            return sample(requests)
+
+    def conversing(self, sampling: Sampling) -> AbstractContextManager[Sampler]:
+        return self._sampler(sampling, remembers=True)
 
     def logprobs(self, data: Sequence[Datum], temperature: float = 1.0, reference: bool = False) -> list[list[float]]:
         with self._as_reference() if reference else nullcontext(), torch.no_grad():
@@ -93,6 +95,13 @@ class LocalBackend:
             return score_plain(self._network, data, temperature, loss)
 
     @contextmanager
+    def _sampler(self, sampling: Sampling, remembers: bool) -> Iterator[Sampler]:
+        is_rollout = bool(self._weights) and sampling.temperature > 0
+        sample = sampler.Sampler(self._network, sampling, self._budget, self.packed, remembers)
+        with self._explaining_memory(remembers), merged(self._network) if is_rollout else nullcontext():
+            yield torch.inference_mode()(sample.__call__)
+
+    @contextmanager
     def _as_reference(self) -> Iterator[None]:
         current = [weight.data for weight in self._weights]
         try:
@@ -118,14 +127,15 @@ class LocalBackend:
                     module.eval()
 
     @contextmanager
-    def _explaining_memory(self) -> Iterator[None]:
+    def _explaining_memory(self, conversing: bool = False) -> Iterator[None]:
         try:
             yield
         except RuntimeError as error:
             if not any(words in str(error) for words in ("out of memory", "can't allocate memory")):
                 raise
+            remedy = f"Set runtime.micro_batch_tokens below {self._budget}"
             raise UserError(
-                f"Out of memory. Set runtime.micro_batch_tokens below {self._budget} and run again: "
+                f"Out of memory. {'Lower runtime.episodes_at_once' if conversing else remedy} and run again: "
                 "the run goes on from its last checkpoint."
             ) from None
 

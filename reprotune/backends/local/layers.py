@@ -32,7 +32,7 @@ def merged(model: Any) -> Iterator[None]:
         layers = []
     try:
         for layer in layers:
-            base, (down, up) = layer.base_layer, (factor.to(model.dtype) for factor in _factors(layer))
+            base, (down, up) = layer.base_layer, (factor.detach().to(model.dtype) for factor in _factors(layer))
             layer.forward = _frozen_linear(base.weight.addmm(up, down, alpha=layer.scaling["default"]), base.bias)
         yield
     finally:

@@ -13,6 +13,11 @@ from numpy.typing import NDArray
 Indices = NDArray[np.int64]
 
 
+def common_length(first: Indices, second: Indices) -> int:
+    most = min(len(first), len(second))
+    return int(np.append(first[:most] != second[:most], True).argmax())
+
+
 @dataclass(frozen=True)
 class Tree:
     """`paths[n]` lists where sequence `n`'s tokens lie. `positions` are the true position ids."""
@@ -31,8 +36,7 @@ class Tree:
         paths, size = [path] * len(keys), 0
         for index in sorted(range(len(keys)), key=keys.__getitem__):
             current = np.array(keys[index], np.int64)
-            common = min(len(previous), len(current))
-            shared = int(np.append(previous[:common] != current[:common], True).argmax())
+            shared = common_length(previous, current)
             new = np.arange(size, size := size + len(current) - shared)
             tokens[new], positions[new] = current[shared:], np.arange(shared, len(current))
             paths[index] = path = np.concatenate([path[:shared], new])
