@@ -58,6 +58,8 @@ grpo:
   top_p: 1.0
   scale_advantages: true # divide the centred rewards by the group's spread
   positive_only: false # true learns from the better replies, and never pushes the worse ones down
+  turn_credit: 0.0 # with many turns: the share of a turn's advantage that comes from the rewards of single turns
+  discount: 0.9 # by which each later turn's reward counts less in that share; 0 leaves a turn's own
   loss: clipped # or importance_sampling
   clip_low: 0.2 # clipped keeps the probability ratio between 1 - clip_low and 1 + clip_high
   clip_high: 0.2
@@ -103,6 +105,8 @@ push:
 runtime: # changing these reruns nothing, and a stopped run goes on under the new values
   device: auto # auto, cpu, cuda, cuda:N or mps
   micro_batch_tokens: null # lower it if memory runs out; null is 1024, or up to 8192 on CUDA
+  episodes_at_once: 32 # of many turns; raise it on a GPU, and lower it for memory or a server with few sessions
+  environment_seconds: 60 # how long to wait for a remote environment's answer
   checkpoint_seconds: 30 # a checkpoint is taken when either of these has passed
   checkpoint_steps: 100
   trackers: [] # wandb, tensorboard

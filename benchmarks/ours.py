@@ -1,15 +1,17 @@
 """Our side of the benchmark: the very steps that the `sft` and `grpo` stages take."""
 
 import io
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
-from benchmarks.workloads import ALPHA, LR, MODEL, RANK, Workload, examples
+from benchmarks.workloads import ALPHA, LR, MODEL, RANK, ROUTER, Workload, action_for, examples
 from reprotune.backends import open_backend
-from reprotune.backends.protocol import Adam
+from reprotune.backends.protocol import Adam, Sample, Sampler, Sampling
 from reprotune.formats.params import GrpoParams, LoraParams, ModelParams, Params, SftParams
+from reprotune.model.chat import Chat
 from reprotune.model.setup import Setup
 from reprotune.rollouts import Player
 from reprotune.running.progress import Monitor
@@ -23,12 +25,16 @@ def run(work: Workload, steps: int, tick: Callable[[], None], settings: dict[str
     params = Params(model=model, lora=LoraParams(rank=RANK, alpha=ALPHA))
     setup = Setup.open(params)
     backend = open_backend(params, setup.source, None, train=True)
-    rows = examples(work.rows * steps)
+    rows = examples(work, work.rows * steps)
     if work.group_size:
         backend.freeze_reference()
-        setup.chat.stop_tokens = frozenset()
+        if work.routing:
+            _play_whatever_is_drawn(backend, setup.chat)
+        else:
+            setup.chat.stop_tokens = frozenset()
         options = GrpoParams(prompts_per_step=work.rows, group_size=work.group_size, max_new_tokens=work.new_tokens)
-        player, monitor = Player(backend, setup.chat, open_task(params.task)), Monitor("", io.StringIO(), None, [])
+        player = Player(backend, setup.chat, ROUTER if work.routing else open_task(params))
+        monitor = Monitor("", io.StringIO(), None, [])
         method = Grpo(player, options, 0, rows, [], monitor, skip_flat=False)
     else:
         rows = demonstrations(setup, rows, "rows")
@@ -38,3 +44,19 @@ def run(work: Workload, steps: int, tick: Callable[[], None], settings: dict[str
         # Each step gets the rows that the peer's step of the same number gets.
         replace(method, train=rows[step * work.rows : (step + 1) * work.rows]).update(0, Adam(LR, clip_norm=1.0))
         tick()
+
+
+def _play_whatever_is_drawn(backend: Any, chat: Chat) -> None:
+    """Each reply is drawn in full, and then replaced by an action and the terminator, as on the peer's side."""
+    conversing = backend.conversing
+
+    def played(drawn: Sample) -> Sample:
+        action = chat.tokenizer.convert_tokens_to_ids(action_for(drawn.tokens[0]))
+        return Sample([action, chat.terminator], drawn.logprobs)
+
+    @contextmanager
+    def replacing(sampling: Sampling) -> Iterator[Sampler]:
+        with conversing(replace(sampling, stop_tokens=frozenset())) as sample:
+            yield lambda requests: list(map(played, sample(requests)))
+
+    backend.conversing = replacing

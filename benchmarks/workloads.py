@@ -9,12 +9,15 @@ from pathlib import Path
 import torch
 
 from reprotune.formats.examples import Example
+from reprotune.formats.task_params import RouterParams
 from reprotune.tasks.memory_routing import CATEGORIES, MemoryRouting
+from reprotune.tasks.router.task import BudgetRouter
 
 MODEL = os.environ.get("BENCH_MODEL", "HuggingFaceTB/SmolLM2-135M-Instruct")
 CORPUS = Path(os.environ.get("BENCH_DATA", "../shared/data")) / "memory-routing" / "train.jsonl"
 DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
 RANK, ALPHA, LR = 16, 32, 1e-4
+ROUTER = BudgetRouter(RouterParams())
 
 
 @dataclass(frozen=True)
@@ -24,16 +27,25 @@ class Workload:
     rows: int
     group_size: int = 0
     new_tokens: int = 0
+    routing: bool = False  # episodes of the budget router, and not rows of memory routing
 
 
 WORKLOADS = {
     "grpo-long-prompt": Workload(rows=4, group_size=8, new_tokens=32),
+    "grpo-multi-turn": Workload(rows=2, group_size=8, new_tokens=2, routing=True),
     "sft-shared-prefix": Workload(rows=16),
 }
 
 
-def examples(count: int) -> list[Example]:
+def action_for(token: int) -> str:
+    """An untrained model names no action, so its first token picks one. None of these can exhaust the budget."""
+    return ("A", "B", "shed")[token % 3]
+
+
+def examples(work: Workload, count: int) -> list[Example]:
     """Rows of the public memory-routing corpus or, without it, made-up rows of the same lengths."""
+    if work.routing:
+        return [ROUTER.example({"scenario": "hard_multi", "seed": seed}) for seed in range(count)]
     draw = random.Random(0)
     if CORPUS.exists():
         records = [json.loads(line) for line in draw.sample(CORPUS.read_text("utf-8").splitlines(), count)]

@@ -31,10 +31,12 @@ def _describe() -> None:
 def init(
     folder: Annotated[Path, Argument(help="A new or empty folder.")],
     recipe: Annotated[
-        str, Option(help="memory-routing, classify, custom, calibration or reasoning.")
+        str,
+        Option(help="memory-routing, classify, custom, calibration, reasoning, sales, budget-router or environment."),
     ] = "memory-routing",
     data: Annotated[Path | None, Option(help="Your file, or folder of splits, in place of the recipe's rows.")] = None,
-    reward: Annotated[Path | None, Option(help="For custom: your Python file of reward functions.")] = None,
+    reward: Annotated[Path | None, Option(help="Your Python file of reward functions.")] = None,
+    environment: Annotated[str | None, Option(help="Your environment: a Python file, or a server's URL.")] = None,
     changes: Annotated[
         list[str] | None, Option("--set-param", "-S", metavar="NAME=VALUE", help="Change a param. May be repeated.")
     ] = None,
@@ -42,7 +44,7 @@ def init(
     """Make a project: a committed git and DVC repository in which `dvc repro` runs."""
     from reprotune.projects.creation import create
 
-    create(folder, recipe, data, reward, changes or [])
+    create(folder, recipe, data, reward, changes or [], environment)
     print(f"Made the project. Next: cd {shlex.quote(str(folder))} && dvc repro")
 
 

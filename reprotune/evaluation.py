@@ -27,7 +27,7 @@ ROWS_AT_ONCE = 64  # fixed, so that a resumed evaluation batches as an unbroken 
 def evaluate(setup: Setup, prepared: Path, adapter: Path | None, job: Job) -> dict[Split, Evaluation]:
     """`adapter` is a trained one. Without it, the model that training starts from is scored."""
     setup = setup.sized(stream_split(prepared, "train"))
-    params, task, options = setup.params, open_task(setup.params.task, prepared), setup.params.evaluate
+    params, task, options = setup.params, open_task(setup.params, prepared), setup.params.evaluate
     if adapter:
         setup.verify(adapter)
     splits = {
@@ -46,7 +46,8 @@ def evaluate(setup: Setup, prepared: Path, adapter: Path | None, job: Job) -> di
             raise UserError(
                 f"There are no {split} rows. Raise data.{split}_share, or take {split} out of evaluate.splits."
             )
-    player = Player(open_backend(params, setup.source, adapter or setup.source.adapter), setup.chat, task)
+    backend = open_backend(params, setup.source, adapter or setup.source.adapter)
+    player = Player(backend, setup.chat, task, params.runtime.episodes_at_once)
     found = _predict(player, list(splits.values()), options, params.seed, job)
     return {split: _summarize(task, rows, found, options.pass_at) for split, rows in splits.items()}
 
@@ -98,6 +99,7 @@ def _prediction(rollout: Rollout, tries: Sequence[Rollout]) -> Prediction:
         sampled_tokens=sum(played.tokens for played in (rollout, *tries)),
         parts=rollout.grade.parts,
         passes=sum(passed) if passed else None,
+        opening=transcript.opening if "actions" in transcript.outcome else None,
     )
 
 

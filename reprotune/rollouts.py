@@ -2,16 +2,18 @@
 
 import math
 from collections.abc import Sequence
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import ExitStack
 from dataclasses import dataclass, field
+from functools import partial
+from itertools import islice
 
 from reprotune import UserError
-from reprotune.backends.protocol import Backend, Datum, Request, Sampling
-from reprotune.formats.examples import Example
-from reprotune.formats.storage import seed_of
+from reprotune.backends.protocol import Backend, Datum, Request, Sampler, Sampling
+from reprotune.formats.examples import Example, Message, last_said
+from reprotune.formats.storage import Row, seed_of
 from reprotune.model.chat import Chat
 from reprotune.tasks.protocol import AT_THE_END, Episode, Grade, Task, Transcript
-
-MAX_TURNS = 64
 
 
 @dataclass(frozen=True)
@@ -26,29 +28,55 @@ class Rollout:
     def tokens(self) -> int:
         return sum(len(turn.reply) for turn in self.turns)
 
+    def record(self) -> Row:
+        """For people to read, in JSON types."""
+        played = self.transcript
+        facts = {"id": played.example.id, "reward": self.grade.reward, "parts": self.grade.parts}
+        return facts | {"truncated": played.truncated, "messages": played.messages}
+
 
 @dataclass
 class _Game:
+    """An episode in play."""
+
     example: Example
     episode: Episode
     seed: int
+    messages: list[Message] = field(default_factory=list)
+    opening: int = 0
     turns: list[Datum] = field(default_factory=list)
     over: bool = False
     truncated: bool = False
 
-    def __post_init__(self) -> None:
+    def start(self) -> None:
         self.messages = list(self.episode.start())
+        self.opening = len(self.messages)
 
-    @property
-    def tokens(self) -> list[int]:
-        return [token for turn in self.turns for token in turn.reply]
+    def respond(self) -> None:
+        """A reply that was cut off is not played, since it may have been on its way to something else."""
+        following = [] if self.truncated else self.episode.respond(self.messages[-1])
+        self.messages += following
+        if not following:
+            self.end(self.truncated)
+
+    def end(self, cut_short: bool) -> None:
+        self.over, self.truncated = True, cut_short
+        self.episode.close()
+
+    def transcript(self, progress: tuple[int, int]) -> Transcript:
+        tokens, outcome = [token for turn in self.turns for token in turn.reply], self.episode.outcome()
+        played = self.example, self.messages, self.truncated, outcome, tokens, progress, self.opening, self.episode
+        return Transcript(*played)
 
 
 @dataclass(frozen=True)
 class Player:
+    """Of many turns, `at_once` episodes are in play. That bounds the cache, and the sessions on a server."""
+
     backend: Backend
     chat: Chat
     task: Task
+    at_once: int = 32
     progress: tuple[int, int] = AT_THE_END
 
     def play(self, examples: Sequence[Example], group_size: int, sampling: Sampling, seed: int) -> list[list[Rollout]]:
@@ -58,35 +86,46 @@ class Player:
             for example in examples
             for member in range(group_size)
         ]
-        while live := [game for game in games if not game.over]:
-            self._take_turn(live, sampling)
-        transcripts = [
-            Transcript(game.example, game.messages, game.truncated, game.episode.outcome(), game.tokens, self.progress)
-            for game in games
-        ]
+        with ExitStack() as stack:
+            for game in games if self.task.is_remote else ():
+                stack.callback(game.episode.close)
+            each = stack.enter_context(ThreadPoolExecutor(self.at_once)).map if self.task.is_remote else map
+            if self.task.max_turns:
+                sample, at_once = stack.enter_context(self.backend.conversing(sampling)), self.at_once
+            else:
+                sample, at_once = partial(self.backend.sample, sampling=sampling), len(games)
+            while live := list(islice((game for game in games if not game.over), at_once)):
+                list(each(_Game.start, [game for game in live if not game.messages]))
+                list(each(_Game.respond, self._reply(live, sample, sampling)))
+        transcripts = [game.transcript(self.progress) for game in games]
         played = zip(transcripts, games, grade(self.task, transcripts), strict=True)
         rollouts = [Rollout(transcript, game.turns, found) for transcript, game, found in played]
         return [rollouts[start : start + group_size] for start in range(0, len(rollouts), group_size)]
 
-    def _take_turn(self, games: list[_Game], sampling: Sampling) -> None:
+    def _reply(self, games: list[_Game], sample: Sampler, sampling: Sampling) -> list[_Game]:
+        """Add the model's reply to each game that has room for one, and return those."""
         requests, asking = [], []
         for before, game in zip([None, *games], games, strict=False):
             if before is None or before.messages != game.messages:
                 prompt = self.chat.prompt(game.messages)
-            if len(prompt) + sampling.max_new_tokens > self.chat.max_tokens or len(game.turns) == MAX_TURNS:
-                game.over = game.truncated = True
-            else:
+            fits = len(prompt) + sampling.max_new_tokens <= self.chat.max_tokens
+            if fits and len(game.turns) != self.task.max_turns:
                 requests.append(Request(prompt, seed_of(game.seed, len(game.turns))))
                 asking.append(game)
-        for game, request, sample in zip(asking, requests, self.backend.sample(requests, sampling), strict=True):
-            if not all(map(math.isfinite, sample.logprobs)):
+            elif game.turns:
+                game.end(cut_short=True)
+            else:
+                raise UserError(
+                    f"Row {game.example.id} opens with {len(prompt)} tokens, which leaves no room for a reply of "
+                    f"{sampling.max_new_tokens} in {self.chat.max_tokens}. Raise model.max_tokens, or shorten it."
+                )
+        for game, request, drawn in zip(asking, requests, sample(requests), strict=True):
+            if not all(map(math.isfinite, drawn.logprobs)):
                 raise FloatingPointError("the model's probabilities are not finite")
-            reply = self.chat.text(sample.tokens)
-            game.turns.append(Datum(request.prompt, sample.tokens, sampled_logprobs=sample.logprobs))
-            game.truncated = sample.tokens[-1] not in sampling.stop_tokens
-            following = game.episode.respond(reply)
-            game.messages += [{"role": "assistant", "content": reply}, *following]
-            game.over = game.truncated or not following
+            game.turns.append(Datum(request.prompt, drawn.tokens, sampled_logprobs=drawn.logprobs))
+            game.truncated = drawn.tokens[-1] not in sampling.stop_tokens
+            game.messages.append(self.chat.message(game.messages, request.prompt, drawn.tokens))
+        return asking
 
 
 def grade(task: Task, transcripts: list[Transcript]) -> list[Grade]:
@@ -99,7 +138,7 @@ def grade(task: Task, transcripts: list[Transcript]) -> list[Grade]:
         cause = error if isinstance(error, UserError) else repr(error)
         raise UserError(f"The reward failed on {where}: {cause}. Mend it, or return None there.") from None
     for transcript, found in zip(transcripts, grades, strict=True):
-        if not all(map(math.isfinite, [found.reward or 0, found.score or 0, *found.parts.values()])):
+        if not all(map(math.isfinite, [found.reward or 0, found.score or 0, *found.parts.values(), *found.credit])):
             raise UserError(f"The reward is not finite on {_name(transcript)}: {found}. Return None for no verdict.")
     return grades
 
@@ -113,14 +152,14 @@ def _fails_alone(task: Task, transcript: Transcript) -> bool:
 
 
 def _name(transcript: Transcript) -> str:
-    opening = str(transcript.example.prompt[-1]["content"])
+    opening = last_said(transcript.messages[: transcript.opening], "user")
     return f"row {transcript.example.id} ({opening[:60]!r}) with the reply {transcript.reply[:60]!r}"
 
 
 def playable(
     chat: Chat, task: Task, examples: Sequence[Example], max_new_tokens: int, allowed: float, what: str
 ) -> list[Example]:
-    """The examples whose opening leaves room for a reply."""
-    return chat.fitting(
-        examples, lambda row: len(chat.prompt(task.episode(row, 0).start())) + max_new_tokens, allowed, what
-    )
+    """The examples whose prompt leaves room for a reply. An episode's opening is known only once it is played."""
+    if task.max_turns:
+        return list(examples)
+    return chat.fitting(examples, lambda row: len(chat.prompt(row.prompt)) + max_new_tokens, allowed, what)

@@ -6,7 +6,7 @@ from stages import project
 
 
 def run(params: Params) -> None:
-    prepared = prepare(open_task(params.task), params.data, needed=["validation"])
+    prepared = prepare(open_task(params), params.data, needed=["validation"])
     prepared.require_fit(params)
     prepared.write(project.fresh(project.PREPARED))
     write_json(project.METRICS / "preprocess.json", prepared.counts())

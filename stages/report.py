@@ -10,7 +10,7 @@ from stages import project
 def run(params: Params) -> None:
     models = {name: read_evaluations(project.predictions(name)) for name in project.ADAPTERS}
     training = read_versioned(project.GRPO / "training.json")
-    findings = weigh(open_task(params.task, project.PREPARED), models, project.PREPARED, training, params.gate)
+    findings = weigh(open_task(params, project.PREPARED), models, project.PREPARED, training, params.gate)
     curves = {stage: [row for path in project.curves(stage) for row in read_figures(path)] for stage in ("sft", "grpo")}
     write_versioned(project.FINDINGS, findings.stored())
     write_json(project.METRICS / "report.json", findings.figures())

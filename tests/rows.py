@@ -9,7 +9,7 @@ from tests import tiny
 
 
 def task_for(name, **options):
-    return open_task(parse_params({"task": {"name": name, **options}}, "params").task)
+    return open_task(parse_params({"task": {"name": name, **options}}, "params"))
 
 
 def prepared(path, content, name, **options):

@@ -74,7 +74,7 @@ class Run:
         self.data = tiny.write_jsonl(folder / "rows.jsonl", rows or tiny.records(120))
         self.prepared, self.state = folder / "prepared", folder / "state"
         params = self.params()
-        prepare(open_task(params.task), params.data, ["validation"]).write(self.prepared)
+        prepare(open_task(params), params.data, ["validation"]).write(self.prepared)
 
     def params(self, **changes):
         return params_for(self.model, **merged(merged({"data": {"path": str(self.data)}}, self.changes), changes))
@@ -112,6 +112,6 @@ class Run:
         """A GRPO method outside its loop, to look at single steps."""
         setup, backend = self.setup(**changes), backend_for(self.model, adapter, **changes)
         backend.freeze_reference()
-        player = Player(backend, setup.chat, task or open_task(setup.params.task, self.prepared))
+        player = Player(backend, setup.chat, task or open_task(setup.params, self.prepared))
         rows = read_split(self.prepared, "train")
         return Grpo(player, setup.params.grpo, 0, rows, rows[:4], Monitor("grpo", io.StringIO(), None, []))

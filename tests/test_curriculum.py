@@ -95,3 +95,13 @@ def test_a_resumed_run_goes_on_in_its_phase(tmp_path, llama, trained):
     assert [row["phase"] for row in resumed.steps] == [1, 1, 2, 2, 3, 3]
     assert json.loads((tmp_path / "grpo/training.json").read_text())["trend"] is None
     assert (json.dumps(vars(resumed)), adapter_bytes(tmp_path / "grpo")) == (json.dumps(vars(unbroken)), weights)
+
+
+def test_a_phase_goes_back_while_its_figure_is_low():
+    phases, numbers = curriculum({"until_above": {"reward": 0.5}}, {"back_below": {"reward": 0.3}, "min_steps": 2}), []
+    for right in (1, 0, 1, 0, 0, 0, 1, 1):
+        phases.observe(played("a", 0.9, right))
+        numbers.append(phases.number)
+    assert numbers == [2, 2, 2, 2, 1, 1, 1, 2]
+    with pytest.raises(UserError, match="no earlier phase to go back to"):
+        params_with({"back_below": {"reward": 0.3}})

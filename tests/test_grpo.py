@@ -159,36 +159,6 @@ def test_several_updates_per_batch_move_further_and_drift_is_warned_of(run, caps
     assert "above grpo.kl_warning" in capsys.readouterr().out
 
 
-def test_an_episode_of_many_turns_trains_on_each_sampled_reply(trained):
-    class Twice:
-        def __init__(self, example):
-            self.example, self.asked = example, 0
-
-        def start(self):
-            return self.example.prompt
-
-        def respond(self, reply):
-            self.asked += 1
-            return [{"role": "user", "content": "Again."}] * (self.asked < 2)
-
-        def outcome(self):
-            return {"asked": self.asked}
-
-    class Repeating(Toy):
-        def episode(self, example, seed):
-            return Twice(example)
-
-    method = trained.method(trained.state, Repeating(rule=vowels))
-    chat = method.player.chat
-    groups = method.player.play(method.train[:3], 4, Sampling(30, chat.stop_tokens, 0.7), 0)
-    rollout = next(rollout for group in groups for rollout in group if not rollout.transcript.truncated)
-    messages = rollout.transcript.messages
-    assert rollout.transcript.outcome == {"asked": 2}
-    assert [turn.prompt for turn in rollout.turns] == [chat.prompt(messages[:2]), chat.prompt(messages[:4])]
-    for turn, scored in zip(rollout.turns, method.player.backend.logprobs(rollout.turns, 0.7), strict=True):
-        assert turn.sampled_logprobs == pytest.approx(scored, abs=1e-4)
-
-
 @pytest.mark.parametrize(
     ("late", "cause"),
     [

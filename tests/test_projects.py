@@ -37,7 +37,7 @@ def test_each_recipe_is_committed_whole_and_its_rows_fit_its_params(tmp_path, mo
     params = load_params(Path("params.yaml"))
     assert editing.flattened(read_yaml(Path("params.yaml"))).keys() == editing.flattened(params.model_dump()).keys()
     assert "clip_norm: 1.0 # of the gradient" in Path("params.yaml").read_text()
-    prepared = prepare(open_task(params.task), params.data, ["validation", "test"])
+    prepared = prepare(open_task(params), params.data, ["validation", "test"])
     prepared.require_fit(params)
     assert (params.task.name, len(prepared.splits["train"]) > 300) == (recipe, True)
 

@@ -142,8 +142,8 @@ def test_every_row_shape_gives_the_same_messages(tmp_path, row, options):
 @pytest.mark.parametrize(
     ("row", "message"),
     [
-        ({"messages": [ASKED, SAID], "tools": [{"name": "add"}]}, "tools or tool calls"),
-        ({"messages": [ASKED, {"role": "assistant", "tool_calls": [{"name": "add"}]}]}, "tools or tool calls"),
+        ({"messages": [ASKED, SAID], "tools": ["add"]}, "a JSON list of tools"),
+        ({"messages": [ASKED, {"role": "assistant", "tool_calls": [{"id": "add"}]}]}, "call needs a `name`"),
         ({"messages": [ASKED | {"content": [{"type": "image"}]}, SAID]}, "a part that is not text"),
         ({"messages": [ASKED | {"role": "client"}, SAID]}, "the role 'client'"),
         ({"question": "Who?", "context": "Al did.", "answer": "Al"}, r"task\.prompt_column to \[context, question\]"),

@@ -16,6 +16,7 @@ from reprotune.formats.params import DataParams, Params
 from reprotune.formats.records import Record, column_key, fields, folded, group_of
 from reprotune.formats.storage import Row, digest, digest_files, write_versioned
 from reprotune.tasks.curriculum import FACTS, check_phases
+from reprotune.tasks.episodes import try_out
 from reprotune.tasks.protocol import Dropped, Task
 
 _SPOOLS = 32  # of each split
@@ -77,6 +78,8 @@ class Prepared:
         """Refuse now what a later stage would refuse only after long work."""
         if params.grpo.steps != 0:
             check_phases(params.grpo.curriculum, self.task, *self.seen.values())
+        if self.task.max_turns:
+            try_out(self.task, Example(**json.loads(next(self._lines("train")))))
         if not self.answered["train"] and params.sft.steps != 0 and (params.sft.steps or params.grpo.steps == 0):
             raise UserError(
                 "No training row has an answer for SFT to learn. Set task.answer_column or, for a GRPO-only run, "
@@ -132,7 +135,7 @@ def prepare(task: Task, data: DataParams, needed: list[Split]) -> Prepared:
                 if prepared.add(example, given if given != "train" else _split_by_hash(example.id, shares, files)):
                     prepared.oddities.update(prepared.task.oddities(record, example))
     except UserError as error:
-        raise UserError(f"{place}: {error}." if place else str(error)) from None
+        raise UserError(f"{place}: " * bool(place) + f"{str(error).removesuffix('.')}.") from None
     train = prepared.splits["train"]
     if data.max_rows and len(train) > data.max_rows:
         prepared.dropped[_SURPLUS] = len(train) - data.max_rows
@@ -152,7 +155,7 @@ def _example(task: Task, record: Record, data: DataParams) -> Example:
     for fact, key in zip(FACTS, (column_key(data.difficulty_column), "domain"), strict=True):
         if text := group_of(row.get(key)):
             facts[fact] = text
-    return Example(example.messages, example.facts | facts, _identity(example, task.system))
+    return Example(example.messages, example.facts | facts, example.id or _identity(example, task.system))
 
 
 def _identity(example: Example, instruction: str | None) -> str:

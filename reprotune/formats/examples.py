@@ -1,7 +1,7 @@
 """Prepared examples: what `preprocess` writes and every later stage reads."""
 
 import json
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, Literal
@@ -18,7 +18,8 @@ SPLITS: tuple[Split, ...] = ("train", "validation", "test")
 class Example:
     """A conversation whose assistant turns, if it has any, are SFT's demonstration.
 
-    `facts` is what the task needs for scoring and never reaches the model. `id` is a hash of the prompt.
+    `facts` is what the task needs for scoring and never reaches the model. `id` is a hash of the prompt or,
+    for an episode, of its record.
     """
 
     messages: list[Message]
@@ -48,8 +49,23 @@ def is_demonstration(message: Message) -> bool:
     return bool(message["role"] == "assistant" and message.get("weight", 1))
 
 
+def tool_call(name: str, arguments: Mapping[str, Any]) -> Message:
+    """An entry of an assistant message's `tool_calls`. The tools on offer are the first message's `tools`."""
+    return {"type": "function", "function": {"name": name, "arguments": dict(arguments)}}
+
+
+def calls_of(message: Message) -> list[tuple[str, dict[str, Any]]]:
+    return [(call["function"]["name"], call["function"]["arguments"]) for call in message.get("tool_calls", ())]
+
+
+def said(message: Message) -> str:
+    """A message's text and tool calls, for people to read."""
+    calls = [f"{name}({json.dumps(arguments, ensure_ascii=False)})" for name, arguments in calls_of(message)]
+    return "\n".join(filter(None, [str(message["content"]), *calls]))
+
+
 def last_said(messages: list[Message], role: str) -> str:
-    return next((str(message["content"]) for message in reversed(messages) if message["role"] == role), "")
+    return next((said(message) for message in reversed(messages) if message["role"] == role), "")
 
 
 def read_split(prepared: Path, split: Split) -> list[Example]:

@@ -12,9 +12,8 @@ from ruamel.yaml import YAML
 from ruamel.yaml.error import YAMLError
 
 from reprotune import UserError
-from reprotune.formats.task_params import MemoryRoutingParams, Phase, Section, TaskParams
+from reprotune.formats.task_params import MemoryRoutingParams, Phase, Section, Share, TaskParams
 
-Share = Annotated[float, Field(ge=0, lt=1)]
 TopP = Annotated[float, Field(gt=0, le=1)]
 RepoId = Annotated[str, Field(pattern=r"^\w[\w.-]*/\w[\w.-]*$")]
 
@@ -79,6 +78,8 @@ class GrpoParams(TrainingParams):
     top_p: TopP = 1.0
     scale_advantages: bool = True
     positive_only: bool = False
+    turn_credit: Annotated[float, Field(ge=0, le=1)] = 0.0
+    discount: Annotated[float, Field(ge=0, le=1)] = 0.9
     loss: Literal["importance_sampling", "clipped"] = "clipped"
     clip_low: Share = 0.2
     clip_high: NonNegativeFloat = 0.2
@@ -119,6 +120,8 @@ class PushParams(Section):
 class RuntimeParams(Section):
     device: Annotated[str, Field(pattern=r"^(auto|cpu|mps|cuda(:\d+)?)$")] = "auto"
     micro_batch_tokens: PositiveInt | None = None
+    episodes_at_once: PositiveInt = 32
+    environment_seconds: PositiveFloat = 60
     checkpoint_seconds: NonNegativeFloat = 30
     checkpoint_steps: PositiveInt = 100
     trackers: list[Literal["wandb", "tensorboard"]] = []
@@ -173,12 +176,18 @@ def _conflicts(params: Params) -> Iterator[str]:
         yield "lora.rank 0 trains all weights, whose small updates bfloat16 would round away. Set model.dtype to auto."
     if params.lora.rank == 0 and params.release.merge:
         yield "lora.rank 0 releases a whole model, so there is nothing to merge. Set release.merge to false."
+    if params.task.name == "budget-router" and params.task.actions == "tools":
+        for name, limit in (("grpo", params.grpo.max_new_tokens), ("evaluate", params.evaluate.max_new_tokens)):
+            if 0 < limit < 32:
+                yield f"{name}.max_new_tokens is {limit}, which would cut every tool call short. Set it to 32."
     for number, phase in enumerate(phases := params.grpo.curriculum, 1):
         where = f"grpo.curriculum, phase {number},"
         if number < len(phases) and not phase.ends:
             yield f"{where} never ends. Give it steps, until_above or until_below."
         if number == len(phases) and phase.ends:
             yield f"{where} is the last, and lasts until grpo.steps. Remove its steps and bounds."
+        if number == 1 and phase.back_below:
+            yield f"{where} has no earlier phase to go back to. Remove its back_below."
         if number == 1 and phase.worst_domains:
             yield f"{where} has no earlier phase in which to find the worst domains. Put one before it."
 
@@ -195,6 +204,8 @@ def _explain(problem: ErrorDetails) -> str:
         return f"{name} is not a param{f' of {task}' if task else ''}. Did you mean {nearest}?"
     if problem["type"] == "union_tag_invalid":
         return f"task.name is {problem['ctx']['tag']!r}. Choose from {problem['ctx']['expected_tags']}."
+    if name == "task.environment":  # a URL may hold a password
+        return f"{name} is not valid. {problem['msg'].removeprefix('Value error, ')}."
     if problem["type"] == "string_pattern_mismatch" and name.startswith("push.repos"):
         return f"push.repos holds {problem['input']!r}. Write each repository as owner/name."
     return f"{name or 'the file'} is {problem['input']!r}. {problem['msg'].removeprefix('Value error, ')}."

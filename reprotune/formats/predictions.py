@@ -6,7 +6,7 @@ from pathlib import Path
 from statistics import fmean
 
 from reprotune import UserError
-from reprotune.formats.examples import Message, Split, last_said
+from reprotune.formats.examples import Message, Split, last_said, said
 from reprotune.formats.storage import Row, read_versioned, rounded, write_versioned
 
 Scores = Mapping[str, float | None]  # by example id; None where the reward gave no verdict
@@ -35,14 +35,18 @@ class Prediction:
     sampled_tokens: int
     parts: dict[str, float] = field(default_factory=dict)
     passes: int | None = None  # among the samples for pass@k, if any were drawn
+    opening: int | None = None  # how many messages an episode of many turns began with
 
     @property
     def asked(self) -> str:
-        return last_said(self.messages, "user")
+        return last_said(self.messages[: self.opening], "user")
 
     @property
     def reply(self) -> str:
-        return last_said(self.messages, "assistant")
+        """Of many turns, all that followed the opening. `>` marks what the model was told."""
+        if self.opening is None:
+            return last_said(self.messages, "assistant")
+        return "\n".join("> " * (told["role"] != "assistant") + said(told) for told in self.messages[self.opening :])
 
 
 @dataclass(frozen=True)

@@ -4,7 +4,7 @@ import re
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from datetime import date
-from functools import cached_property
+from functools import cached_property, lru_cache
 from pathlib import Path
 from typing import Any, TypeVar
 
@@ -14,6 +14,7 @@ from reprotune import UserError
 from reprotune.formats.examples import Message, is_demonstration
 from reprotune.formats.params import ModelParams
 from reprotune.formats.storage import digest
+from reprotune.model import tools
 from reprotune.model.source import Source, loading
 
 T = TypeVar("T")
@@ -41,6 +42,7 @@ class Chat:
         tokenizer.chat_template = _TODAY.sub(
             lambda call: repr(_TEMPLATE_DATE.strftime(call[2])), tokenizer.get_chat_template()
         )
+        self._encode_known = lru_cache(1024)(self._encode_piece)
 
     @classmethod
     def open(cls, source: Source, model: ModelParams, tokenizer_folder: Path | None = None) -> "Chat":
@@ -80,13 +82,27 @@ class Chat:
         shown = reply[:-1] if reply and reply[-1] in self.stop_tokens else reply
         return str(self.tokenizer.decode(shown, clean_up_tokenization_spaces=False))
 
+    def message(self, history: Sequence[Message], prompt: Sequence[int], reply: Sequence[int]) -> Message:
+        """A sampled reply, with its tool calls where tools were on offer. A broken call stays text, and is marked."""
+        message = {"role": "assistant", "content": self.text(reply)}
+        if not (offered := history[0].get("tools")):
+            return message
+        try:
+            return message | self._tool_syntax.read(message["content"], prompt, offered)
+        except ValueError:
+            return message | {"malformed": True}
+
+    @cached_property
+    def _tool_syntax(self) -> tools.Syntax:
+        return tools.syntax_of(self._apply, self.tokenizer, self.tokenizer.convert_ids_to_tokens(self.terminator))
+
     @cached_property
     def terminator(self) -> int:
         """The special token with which the template ends an assistant turn, which is not always the end-of-text one."""
         mark = "<the reply>"
         closed = self._render([{"role": "user", "content": "?"}, {"role": "assistant", "content": mark}], False)
         special = {index for index, token in self.tokenizer.added_tokens_decoder.items() if token.special}
-        after = self._encode(closed.rpartition(mark)[2])
+        after = self._encode_piece(closed.rpartition(mark)[2])
         found = next((token for token in after if token in special), self.tokenizer.eos_token_id)
         if found is None:
             raise UserError("The tokenizer has no end token, so no reply could stop. Give it an eos_token.")
@@ -101,17 +117,24 @@ class Chat:
         closed = self._render([*history, answer], generation_prompt=False)
         end = self.tokenizer.convert_ids_to_tokens(self.terminator)
         body, ended, _ = closed.removeprefix(opening).rpartition(end)
-        reply = body if ended and closed.startswith(opening) else answer["content"]
+        reply = body if ended and closed.startswith(opening) else tools.written(answer)
         prompt, whole = self._encode(opening), self._encode(opening + reply)
         # Encoded alone, a reply may gain a leading space. Encoded in place, it may merge with the prompt's last token.
         tokens = whole[len(prompt) :] if whole[: len(prompt)] == prompt else self._encode(reply)
         return Turn(prompt, [*tokens, self.terminator])
 
     def _render(self, messages: Sequence[Message], generation_prompt: bool) -> str:
+        if messages[0].get("tools") or any(message.get("tool_calls") for message in messages):
+            messages = self._tool_syntax.for_template(messages)
+        return self._apply(messages, generation_prompt)
+
+    def _apply(self, messages: Sequence[Message], generation_prompt: bool) -> str:
+        first = {key: value for key, value in messages[0].items() if key != "tools"}
         try:
             return str(
                 self.tokenizer.apply_chat_template(
-                    list(messages),
+                    [first, *messages[1:]],
+                    tools=messages[0].get("tools"),
                     tokenize=False,
                     add_generation_prompt=generation_prompt,
                     strftime_now=_TEMPLATE_DATE.strftime,  # for a format that is no literal
@@ -122,6 +145,19 @@ class Chat:
             raise UserError(f"The chat template failed: {error}. Set model.chat_template to one that fits.") from None
 
     def _encode(self, text: str) -> list[int]:
+        """Message by message where that gives the same ids, since each turn repeats all the ones before it."""
+        pieces = self._seam.split(text) if self._seam else [text]
+        return [token for piece in pieces for token in self._encode_known(piece)]
+
+    @cached_property
+    def _seam(self) -> re.Pattern[str] | None:
+        """The place before a terminator. Tokenizers cut there first, unless that token looks at the text around it."""
+        end = self.tokenizer.added_tokens_decoder.get(self.terminator)
+        if not end or end.lstrip or end.normalized or end.single_word:
+            return None
+        return re.compile(f"(?={re.escape(end.content)})")
+
+    def _encode_piece(self, text: str) -> list[int]:
         # The template has written any start token already.
         return list(self.tokenizer.encode(text, add_special_tokens=False, verbose=False))
 

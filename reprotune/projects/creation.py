@@ -38,22 +38,35 @@ def recipes() -> list[str]:
     return [DEFAULT_RECIPE, *sorted(path.parent.name for path in _RECIPES.glob("*/params.yaml"))]
 
 
-def create(folder: Path, recipe: str, data: Path | None, reward: Path | None, changes: list[str]) -> None:
+def create(
+    folder: Path,
+    recipe: str,
+    data: Path | None,
+    reward: Path | None,
+    changes: list[str],
+    environment: str | None = None,
+) -> None:
     """A failure leaves nothing behind."""
     if recipe not in recipes():
         raise UserError(f"There is no recipe {recipe!r}. Choose from {', '.join(recipes())}.")
     if folder.exists() and (not folder.is_dir() or any(folder.iterdir())):
         raise UserError(f"{folder} exists and is not an empty folder. Name a new one.")
-    if reward and recipe != "custom":
-        raise UserError("--reward is for the custom recipe. Add --recipe custom.")
+    if reward and recipe not in ("custom", "environment"):
+        raise UserError("--reward is for the custom and environment recipes. Add --recipe custom.")
+    if environment and recipe != "environment":
+        raise UserError("--environment is for the environment recipe. Add --recipe environment.")
     if data and (not data.exists() or folder.resolve().is_relative_to(data.resolve())):
         raise UserError(f"--data {data} {'holds the project itself' if data.exists() else 'does not exist'}.")
     if not shutil.which("git"):
         raise UserError("git is not installed, and DVC needs it. Install git.")
-    params = _params(recipe, data, reward, changes)
+    own = [reward] if reward else []
+    if environment and "://" not in environment:
+        file, named = _class_in(environment)
+        own, environment = [*own, file], f"task/{file.name}:{named}"
+    params = _params(recipe, data, reward, environment, changes)
     existed = folder.exists()
     try:
-        _write(folder, recipe, params, data, reward)
+        _write(folder, recipe, params, data, own)
         _commit(folder, recipe, data)
     except BaseException:
         for path in folder.iterdir() if existed else [folder]:
@@ -61,15 +74,17 @@ def create(folder: Path, recipe: str, data: Path | None, reward: Path | None, ch
         raise
 
 
-def _params(recipe: str, data: Path | None, reward: Path | None, changes: list[str]) -> str:
+def _params(recipe: str, data: Path | None, reward: Path | None, environment: str | None, changes: list[str]) -> str:
     text = (template.ROOT / "params.yaml").read_text("utf-8")
     if (own := _RECIPES / recipe / "params.yaml").exists():
         text = editing.with_recipe(text, own.read_text("utf-8"))
     values: dict[str, Any] = {}
+    if (data or environment) and (for_own_data := _RECIPES / recipe / "own-data.yaml").exists():
+        values |= editing.flattened(read_yaml(for_own_data))
     if data:
-        if (for_own_data := _RECIPES / recipe / "own-data.yaml").exists():
-            values |= editing.flattened(read_yaml(for_own_data))
         values["data.path"] = _place_of(data)
+    if environment:
+        values["task.environment"] = environment
     if reward:
         values["task.rewards"] = [{"name": f"task/{reward.name}:{name}", "weight": 1.0} for name in _rewards_in(reward)]
     given = dict(map(editing.parse_change, changes))
@@ -86,30 +101,45 @@ def _place_of(data: Path) -> str:
     return f"data/{'own-' * (name.lower() in ('prepared', 'predictions', ''))}{name}"
 
 
-def _rewards_in(file: Path) -> list[str]:
-    """The public functions that take `completions`, found without running the file."""
+def _statements(file: Path) -> list[ast.stmt]:
     try:
-        statements = ast.parse(file.read_bytes()).body
+        return ast.parse(file.read_bytes()).body
     except SyntaxError as error:
         raise UserError(f"{file}, line {error.lineno}: not valid Python ({error.msg}).") from None
-    functions = [node for node in statements if isinstance(node, ast.FunctionDef | ast.AsyncFunctionDef)]
+
+
+def _class_in(given: str) -> tuple[Path, str]:
+    """From `FILE.py:CLASS`, or from a file with one class that has a `start` or a `reset`."""
+    if named := re.fullmatch(r"(.+\.py):(\w+)", given):
+        return Path(named[1]), named[2]
+    classes = [node for node in _statements(Path(given)) if isinstance(node, ast.ClassDef)]
+    found = [node.name for node in classes if {"start", "reset"} & {getattr(part, "name", "") for part in node.body}]
+    if len(found) != 1:
+        raise UserError(f"{given} has {len(found)} classes with `start` or `reset`. Name yours as {given}:CLASS.")
+    return Path(given), found[0]
+
+
+def _rewards_in(file: Path) -> list[str]:
+    """The public functions that take `completions` or `environments`, found without running the file."""
+    functions = [node for node in _statements(file) if isinstance(node, ast.FunctionDef | ast.AsyncFunctionDef)]
     names = [
         function.name
         for function in functions
         if not function.name.startswith("_")
-        and "completions" in [argument.arg for argument in function.args.args + function.args.kwonlyargs]
+        and {"completions", "environments"} & {given.arg for given in function.args.args + function.args.kwonlyargs}
     ]
     if not names:
         raise UserError(f"{file} has no reward. Write one as `def reward(completions, **kwargs)`, returning a list.")
     return names
 
 
-def _write(folder: Path, recipe: str, params: str, data: Path | None, reward: Path | None) -> None:
+def _write(folder: Path, recipe: str, params: str, data: Path | None, code: list[Path]) -> None:
     files = template.pipeline()[0] | {name: (template.ROOT / name).read_text("utf-8") for name in template.STARTERS}
     files |= {"params.yaml": params, "README.md": _README.format(recipe=recipe)}
     home = template.ROOT if recipe == DEFAULT_RECIPE else _RECIPES / recipe
-    # A recipe's rewards are written for its own rows.
-    patterns = [] if data else [_SAMPLE] if recipe == DEFAULT_RECIPE else ["data/*.*", *["task/*.py"] * (not reward)]
+    patterns = [] if data else [_SAMPLE] if recipe == DEFAULT_RECIPE else ["data/*.*"]
+    if recipe != DEFAULT_RECIPE:  # a recipe's code comes along for as long as params name it
+        patterns += [f"task/{file.name}" for file in home.glob("task/*.py") if f"task/{file.name}:" in params]
     own = [path for pattern in patterns for path in sorted(home.glob(pattern))]
     files |= {path.relative_to(home).as_posix(): path.read_text("utf-8") for path in own}
     in_git = "".join(f"!/{name}\n" for name in files if name.startswith("data/"))
@@ -117,8 +147,8 @@ def _write(folder: Path, recipe: str, params: str, data: Path | None, reward: Pa
     for name, text in files.items():
         template.write_text(folder / name, text)
     template.accept_installed(folder)
-    if reward:
-        shutil.copyfile(reward, folder / "task" / reward.name)
+    for file in code:
+        shutil.copyfile(file, folder / "task" / file.name)
     if data:
         for source in data.iterdir() if data.is_dir() else [data]:
             target = folder / _place_of(data) / source.relative_to(data)

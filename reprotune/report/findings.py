@@ -1,7 +1,7 @@
 """Compare base, SFT and GRPO, choose the model to release, and hold it to the gate."""
 
 from collections.abc import Mapping
-from dataclasses import asdict, dataclass
+from dataclasses import asdict, dataclass, field
 from itertools import islice
 from pathlib import Path
 from statistics import fmean
@@ -11,6 +11,7 @@ from reprotune.formats.params import GateParams
 from reprotune.formats.predictions import Evaluations, graded
 from reprotune.formats.storage import FORMAT, Row, rounded
 from reprotune.intervals import Interval, mean_interval, paired_interval, verdict
+from reprotune.tasks.episodes import limits_of
 from reprotune.tasks.protocol import Task, replayed
 
 _PAIRS = (("sft", "base"), ("grpo", "sft"), ("grpo", "base"))
@@ -23,6 +24,10 @@ NAMES = {
     "tfidf": "TF-IDF baseline",
     "commonest": "Commonest answer",
     "constant_confidence": "SFT at one confidence",
+    "heuristic": "Heuristic",
+    "oracle": "Greedy oracle",
+    "random": "Random actions",
+    "script": "Scripted policy",
 }
 
 
@@ -31,7 +36,7 @@ class Findings:
     """The choice and the gate rest on validation. The verdict rests on `split`: test, where it was scored.
 
     `gains` are named like `grpo-sft`. The verdict is about `judged`: the last stage that trained, against its start.
-    `reward_gain` is that comparison by reward, where reward and score differ.
+    `reward_gain` is that comparison by reward, where reward and score differ. `baseline_metrics` are on `split`.
     """
 
     score_name: str
@@ -44,6 +49,7 @@ class Findings:
     trend: float | None
     causes: list[str]
     reward_gain: Interval | None = None
+    baseline_metrics: dict[str, dict[str, float]] = field(default_factory=dict)
 
     @property
     def verdict(self) -> str:
@@ -141,13 +147,15 @@ def weigh(task: Task, models: Mapping[str, Evaluations], prepared: Path, trainin
         reward_gain=None
         if (after, before) == tuple(rows[final][name] for name in judged)
         else paired_interval(before, after),
+        baseline_metrics=task.baseline_metrics([example for split, example in held_out if split == final]),
     )
 
 
 def _gaps(splits: Evaluations) -> list[str]:
     rows = [row for found in splits.values() for row in found.predictions]
     cut, ungraded = fmean(row.truncated for row in rows), sum(row.score is None for row in rows)
-    truncated = f"Truncated: {cut:.0%} of the released model's replies were cut short. Raise evaluate.max_new_tokens."
+    limits = limits_of("evaluate", many_turns=rows[0].opening is not None)
+    truncated = f"Truncated: {cut:.0%} of the released model's replies were cut short. Raise {limits}."
     unjudged = f"Ungraded: the reward gave no verdict on {ungraded} of the released model's replies. Scores omit them."
     return [truncated] * (cut > 0.05) + [unjudged] * (ungraded > 0)
 

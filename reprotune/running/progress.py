@@ -31,7 +31,10 @@ class Stopped(UserError):
 class Monitor:
     """`signal` is set once the user has asked to stop, for the loop to act on between two units of work."""
 
-    def __init__(self, name: str, log: TextIO, bar: Progress | None, trackers: list[Tracker]) -> None:
+    def __init__(
+        self, name: str, log: TextIO, bar: Progress | None, trackers: list[Tracker], transcripts: Path | None = None
+    ) -> None:
+        self._transcripts = transcripts
         self.name, self._log, self._bar, self._trackers = name, log, bar, trackers
         self.signal = 0
 
@@ -42,6 +45,9 @@ class Monitor:
         self._first, self._total = done, total
         self._began: float | None = None
         self._ticked, self._printed = time.monotonic(), float("-inf")
+        for file in self._transcripts.glob("step-*.jsonl") if self._transcripts else ():
+            if not done or file.stem > f"step-{done:06d}":  # of another run, or of steps that a kill undid
+                file.unlink()
         if done:
             self.say(f"resuming at {done} of {total}")
         if self._bar:
@@ -70,6 +76,13 @@ class Monitor:
         """Quoted, so that a model's text can neither forge a line of the log nor steer a terminal."""
         self.log(f"  sample, reward {reward}: {json.dumps(reply)}")
 
+    def keep(self, step: int, episodes: list[dict[str, Any]]) -> None:
+        """Save a step's transcripts, one to a line."""
+        if self._transcripts:
+            self._transcripts.mkdir(exist_ok=True)
+            lines = "".join(f"{json.dumps(episode)}\n" for episode in episodes)
+            (self._transcripts / f"step-{step:06d}.jsonl").write_text(lines, "utf-8")
+
     def say(self, text: str) -> None:
         self.log(text)
         print(f"{self.name}: {text}", flush=True)
@@ -96,7 +109,8 @@ def open_monitor(name: str, log: Path, trackers: list[Tracker]) -> Iterator[Moni
             TextColumn("{task.fields[status]}"),
         )
         bar = stack.enter_context(Progress(*columns, refresh_per_second=1)) if sys.stdout.isatty() else None
-        monitor = Monitor(name, stack.enter_context(log.open("a", encoding="utf-8")), bar, trackers)
+        lines = stack.enter_context(log.open("a", encoding="utf-8"))
+        monitor = Monitor(name, lines, bar, trackers, log.with_name(f"{log.stem}-transcripts"))
         for number in _SIGNALS:
             stack.callback(signal.signal, number, signal.getsignal(number))
         yield monitor

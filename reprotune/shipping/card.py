@@ -9,7 +9,8 @@ from reprotune.formats.params import Params
 from reprotune.model.source import LOCAL
 from reprotune.report.findings import NAMES, Findings
 
-_LEFT_OUT = {"runtime": True, "push": True, "data": {"path"}, "model": {"name", "revision", "path"}}
+PRIVATE = {"task": {"environment"}}  # a server's address is not for publishing
+_LEFT_OUT = PRIVATE | {"runtime": True, "push": True, "data": {"path"}, "model": {"name", "revision", "path"}}
 
 
 def model_card(params: Params, base: dict[str, str], findings: Findings, data_hash: str, whole: bool) -> str:

@@ -9,6 +9,7 @@ from typing import Any
 from reprotune import UserError
 from reprotune.backends import open_backend
 from reprotune.backends.protocol import Request, Sampling
+from reprotune.formats.examples import Message, calls_of
 from reprotune.formats.params import Params
 from reprotune.model.chat import Chat
 from reprotune.model.source import ADAPTER_CONFIG, LOCAL, Source, is_whole, loading
@@ -34,7 +35,7 @@ class Predictor:
         manifest = Release.read(folder)
         params = Params.model_validate(manifest.params)
         source = _base_of(manifest, folder, base, trust_remote_code)
-        self._task = open_task(params.task)
+        self._task = open_task(params)
         self._chat = Chat.open(source, params.model, tokenizer_folder=folder)
         self._sampling = Sampling(params.evaluate.max_new_tokens, self._chat.stop_tokens)
         self._backend = open_backend(params, source, folder)
@@ -53,21 +54,23 @@ class Predictor:
         if isinstance(inputs, str):
             raise UserError("predict_many takes a list. For one text, call predict.")
         names = places or [f"input {number}" for number in range(1, len(inputs) + 1)]
-        requests = [self._request(given, place) for given, place in zip(inputs, names, strict=True)]
-        results = []
-        for sample in self._backend.sample(requests, self._sampling):
+        prompts = [self._prompt(given, place) for given, place in zip(inputs, names, strict=True)]
+        samples, results = self._backend.sample([Request(ids) for _, ids in prompts], self._sampling), []
+        for (messages, ids), sample in zip(prompts, samples, strict=True):
             reply, truncated = self._chat.text(sample.tokens), sample.tokens[-1] not in self._sampling.stop_tokens
-            results.append(Result(self._task.parse(reply, truncated), reply, truncated))
+            calls = [] if truncated else calls_of(self._chat.message(messages, ids, sample.tokens))
+            value = self._task.parse_calls(calls) if calls else self._task.parse(reply, truncated)
+            results.append(Result(value, reply, truncated))
         return results
 
-    def _request(self, given: Input, place: str) -> Request:
+    def _prompt(self, given: Input, place: str) -> tuple[list[Message], list[int]]:
         try:
-            prompt = self._chat.prompt(self._task.prompt(given))
+            prompt = self._chat.prompt(messages := self._task.prompt(given))
         except (Dropped, UserError) as error:
             raise UserError(f"{place}: {error}.") from None
         if len(prompt) > (room := self._chat.max_tokens - self._sampling.max_new_tokens):
             raise UserError(f"{place}: its prompt has {len(prompt)} tokens, and this release takes {room}. Shorten it.")
-        return Request(prompt)
+        return messages, prompt
 
 
 def _fetch(release: str) -> Path:

@@ -9,7 +9,7 @@ from reprotune.formats.storage import read_versioned, write_json
 from reprotune.model.setup import Setup
 from reprotune.model.source import ADAPTER_CONFIG, ADAPTER_WEIGHTS, is_whole
 from reprotune.report.findings import Findings
-from reprotune.shipping.card import model_card
+from reprotune.shipping.card import PRIVATE, model_card
 from reprotune.shipping.manifest import Release
 
 MERGED = "merged"
@@ -19,7 +19,7 @@ def assemble(setup: Setup, adapter: Path, folder: Path, prepared: Path, findings
     """Without the report's `findings`, the model has not passed the gate."""
     setup = setup.sized(stream_split(prepared, "train"))
     params, whole = setup.params, is_whole(adapter)
-    task = settled(params.task, prepared) if params.task.name == "classify" else params.task
+    task = settled(params.task, prepared) if params.task.infers else params.task
     if folder.exists() and any(folder.iterdir()):
         raise UserError(f"{folder} is not empty. Name a new folder, or remove that one.")
     setup.verify(adapter)
@@ -43,7 +43,7 @@ def assemble(setup: Setup, adapter: Path, folder: Path, prepared: Path, findings
             probes = [setup.chat.prompt(row.messages)[: setup.chat.max_tokens] for row in rows]
             merge(setup, adapter, folder / MERGED, probes)
     needed = {"task": True, "model": {"dtype", "template_args", "max_tokens"}, "evaluate": {"max_new_tokens"}}
-    stored = params.model_copy(update={"task": task}).model_dump(include=needed)  # type: ignore[arg-type]
+    stored = params.model_copy(update={"task": task}).model_dump(include=needed, exclude=PRIVATE)  # type: ignore[arg-type]
     Release.seal(folder, setup.origin["base"], stored, gate_failures)
 
 

@@ -3,18 +3,21 @@
 from pathlib import Path
 
 from reprotune.formats.examples import settled
-from reprotune.formats.task_params import TaskParams
+from reprotune.formats.params import Params
 from reprotune.tasks.calibration.task import Calibration
 from reprotune.tasks.classify.task import Classify
 from reprotune.tasks.custom.task import Custom
+from reprotune.tasks.environment.task import Environment
 from reprotune.tasks.memory_routing import MemoryRouting
 from reprotune.tasks.protocol import Task
 from reprotune.tasks.reasoning import Reasoning
+from reprotune.tasks.router.task import BudgetRouter
+from reprotune.tasks.sales.task import Sales, SalesTurn
 
 
-def open_task(params: TaskParams, prepared: Path | None = None) -> Task:
+def open_task(run: Params, prepared: Path | None = None) -> Task:
     """`prepared` supplies what `preprocess` has inferred from the data, such as the labels."""
-    params = settled(params, prepared) if prepared else params
+    params = settled(run.task, prepared) if prepared else run.task
     match params.name:
         case "memory-routing":
             return MemoryRouting(reward=params.reward)
@@ -26,3 +29,9 @@ def open_task(params: TaskParams, prepared: Path | None = None) -> Task:
             return Calibration(params)
         case "reasoning":
             return Reasoning(params)
+        case "sales":
+            return Sales(params) if params.turns == "many" else SalesTurn(params)
+        case "budget-router":
+            return BudgetRouter(params)
+        case "environment":
+            return Environment(params, run.runtime.environment_seconds)

@@ -7,8 +7,9 @@ from collections.abc import Sequence
 from typing import Any
 
 from reprotune import UserError
-from reprotune.formats.examples import Message
+from reprotune.formats.examples import Message, said, tool_call
 from reprotune.formats.records import Record, fields, folded, text_of
+from reprotune.formats.storage import Row
 from reprotune.formats.task_params import PromptParams
 from reprotune.tasks import columns
 from reprotune.tasks.protocol import Dropped
@@ -17,7 +18,6 @@ CHATS = ("messages", "conversations", "conversation")
 PROMPTS = (*CHATS, "prompt", "instruction", "question", "problem", "query", "input")
 ANSWERS = ("completion", "response", "output", "answer")
 _CONTEXTS = ("input", "context", "passage", "choices", "options")
-_NO_TOOLS = "it has tools or tool calls, which would not reach the model. Write them into the messages' text"
 _PRINTED_TURNS = re.compile(r"""\s*\[\s*\{\s*["'](role|content|from|value)["']\s*:""", re.IGNORECASE)
 _ROLES = {"system": "system", "developer": "system", "user": "user", "human": "user", "tool": "tool"}
 _ROLES |= dict.fromkeys(("assistant", "gpt", "chatgpt", "bot", "model"), "assistant")
@@ -36,20 +36,18 @@ def read_conversation(
     if turns is None:
         text = columns.joined(row, keys) if params.prompt_column else _with_context(row, keys[0])
         prompt: list[Message] = [{"role": "user", "content": text}]
-    elif row.get("tools") not in (None, "", [], "[]"):
-        raise UserError(_NO_TOOLS)
     else:
         prompt = turns
     answer = _answer(row, params, answers)
     if turns and turns[-1]["role"] == "assistant":
-        prompt, answer = turns[:-1], turns[-1:] if turns[-1]["content"] else []
+        prompt, answer = turns[:-1], turns[-1:] if said(turns[-1]) else []
     elif turns:  # earlier replies are a part of the prompt, and not there to be learnt
         prompt = [turn | {"weight": 0} if turn["role"] == "assistant" else turn for turn in turns]
     if not any(turn["content"] for turn in prompt if turn["role"] == "user"):
         raise Dropped("no prompt")
     if prompt[0]["role"] != "system" and (system := text_of(row.get("system"), "system")):
         prompt = [{"role": "system", "content": system}, *prompt]
-    return prompt, answer, turns is not None
+    return with_tools(prompt, _tools(row.get("tools")) if turns else None), answer, turns is not None
 
 
 def _with_context(row: Record, key: str) -> str:
@@ -69,9 +67,50 @@ def with_system(prompt: list[Message], system: str | None) -> list[Message]:
     """The task's instruction comes first, and a row's own follows it in the same message."""
     if not system:
         return prompt
-    if prompt[0]["role"] == "system":
-        return [{"role": "system", "content": f"{system}\n\n{prompt[0]['content']}"}, *prompt[1:]]
-    return [{"role": "system", "content": system}, *prompt]
+    if prompt and prompt[0]["role"] == "system":
+        return [prompt[0] | {"content": f"{system}\n\n{prompt[0]['content']}"}, *prompt[1:]]
+    others = [{key: value for key, value in message.items() if key != "tools"} for message in prompt]
+    return with_tools([{"role": "system", "content": system}, *others], prompt[0].get("tools") if prompt else None)
+
+
+def with_tools(messages: list[Message], tools: Sequence[Row] | None) -> list[Message]:
+    return [messages[0] | {"tools": list(tools)}, *messages[1:]] if tools else messages
+
+
+def so_far(given: str | Record, system: str | None, tools: Sequence[Row] | None = None) -> list[Message]:
+    """An episode up to the model's next turn, from its opening text or its `messages`, with or without `system`."""
+    messages = read_input(given, PromptParams())
+    has_it = messages[0]["role"] == "system" and messages[0]["content"].startswith(system or "")
+    return with_tools(messages if has_it else with_system(messages, system), tools)
+
+
+def messages_in(listed: list[Any], name: str) -> list[Message]:
+    return [_message(turn, name) for turn in listed]
+
+
+def call_in(given: Any) -> tuple[str, Row]:
+    """A call's name and arguments, bare or under `function`. OpenAI's form has the arguments as a JSON text."""
+    call = fields(fields(given).get("function") or given)
+    arguments = _from_json(call.get("arguments") or {})
+    if not isinstance(call.get("name"), str) or not isinstance(arguments, dict):
+        raise UserError("a tool call needs a `name`, and `arguments` as a JSON object")
+    return call["name"], arguments
+
+
+def _tools(cell: Any) -> list[Row]:
+    entries = _from_json(cell or [])
+    functions = [fields(entry).get("function") or entry for entry in entries] if isinstance(entries, list) else [None]
+    if not all(isinstance(function, dict) and function.get("name") for function in functions):
+        raise UserError("its `tools` must be a JSON list of tools, each with a `name`")
+    return [{"type": "function", "function": function} for function in functions]
+
+
+def _from_json(cell: Any) -> Any:
+    """None for a text that is not JSON."""
+    try:
+        return json.loads(cell) if isinstance(cell, str) else cell
+    except (ValueError, RecursionError):
+        return None
 
 
 def read_input(given: str | Record, params: PromptParams) -> list[Message]:
@@ -99,7 +138,7 @@ def _answer(row: Record, params: PromptParams, usual: Sequence[str]) -> list[Mes
 def _turns(value: Any, column: str) -> list[Message] | None:
     """None for a plain text."""
     value = listed(value, column)
-    return [_message(turn, column) for turn in value] if isinstance(value, list) else None
+    return messages_in(value, column) if isinstance(value, list) else None
 
 
 def listed(value: Any, column: str) -> Any:
@@ -114,19 +153,19 @@ def listed(value: Any, column: str) -> Any:
 
 def _message(turn: Any, column: str) -> Message:
     given = fields(turn)
-    speaker, said = columns.first_of(given, ("role", "from")), columns.first_of(given, ("content", "value"))
-    if given.get("tool_calls"):
-        raise UserError(_NO_TOOLS)
-    if not speaker or not said:
+    speaker, text = columns.first_of(given, ("role", "from")), columns.first_of(given, ("content", "value"))
+    calls = [tool_call(*call_in(call)) for call in given.get("tool_calls") or ()]
+    if not speaker or not (text or calls):
         raise UserError(f"each entry of `{column}` needs a `role` and a `content`, or ShareGPT's `from` and `value`")
     if (role := _ROLES.get(folded(str(given[speaker])).rstrip(".:"))) is None:
         raise UserError(f"`{column}` has the role {given[speaker]!r}. Use system, user, assistant or tool")
-    content = given[said]
+    content = given[text] if text else ""
     if isinstance(content, list):
         if not all(isinstance(fields(part).get("text"), str) for part in content):
             raise UserError(f"`{column}` has a part that is not text, such as an image. Remove it")
         content = "".join(fields(part)["text"] for part in content)
-    extras = ("weight", "name", "reasoning_content")
+    given["tool_calls"] = calls or None
+    extras = ("weight", "name", "reasoning_content", "tool_calls")
     return {"role": role, "content": text_of(content, column)} | {
         name: given[name] for name in extras if given.get(name) is not None
     }

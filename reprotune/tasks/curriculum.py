@@ -21,7 +21,7 @@ def check_phases(phases: Sequence[Phase], task: Task, difficulties: Collection[s
     figures = ["reward", "score", *task.figure_names]
     for number, phase in enumerate(phases, 1):
         where = f"grpo.curriculum, phase {number}"
-        if unknown := {*phase.until_above, *phase.until_below}.difference(figures):
+        if unknown := {*phase.until_above, *phase.until_below, *phase.back_below}.difference(figures):
             raise UserError(f"{where}: this task has no figure `{min(unknown)}`. Choose from {', '.join(figures)}.")
         for name, weight in phase.mix.items():
             if weight and group_of(name) not in difficulties:
@@ -30,6 +30,8 @@ def check_phases(phases: Sequence[Phase], task: Task, difficulties: Collection[s
                     f"{where}: no training row has the difficulty {name!r}. {found}. "
                     "Mend the mix or data.difficulty_column, or set grpo.curriculum to []."
                 )
+        if phase.show_difficulty and task.max_turns:
+            raise UserError(f"{where}: show_difficulty cannot add to an episode's opening. Remove it.")
         if phase.worst_domains and not domains:
             raise UserError(f"{where}: worst_domains needs rows with a `domain` column. Add one, or remove the phase.")
 
@@ -63,27 +65,32 @@ class Curriculum:
         return list(map(_with_difficulty, drawn)) if self._phase.show_difficulty else drawn
 
     def observe(self, played: Sequence[tuple[Example, Grade]]) -> str | None:
-        """Take in a step's episodes. Returns what to tell the user, if the next phase begins."""
+        """Take in a step's episodes. Returns what to tell the user, if another phase begins."""
         state, phase = self._state, self._phase
         state["steps"] += 1
-        episodes = [[example.facts.get("domain"), vars(grade)] for example, grade in played]
+        episodes = [[example.facts.get("domain"), vars(replace(grade, credit=()))] for example, grade in played]
         state["recent"] = [*state["recent"], *episodes][-self._window :]
-        if self.number == len(self._phases) or not (reason := self._reason_to_end(phase)):
+        grades = [Grade(**grade) for _, grade in state["recent"]]
+        figures = mean_parts(grades) | self._task.measures(grades)
+        low = [name for name, floor in phase.back_below.items() if figures.get(name, floor) < floor]
+        if low and state["steps"] >= phase.min_steps:
+            move, reason = -1, f"going back at {low[0]} {figures[low[0]]:.3g}"
+        elif self.number < len(self._phases) and (reason := self._reason_to_end(phase, figures)):
+            move = 1
+        else:
             return None
-        state["phase"] += 1
+        state["phase"] += move
         domains = self._weakest()[: self._phase.worst_domains or 0]
         state.update(steps=0, domains=domains, recent=[])
         return f"phase {self.number} begins{' on ' + ', '.join(domains) if domains else ''}, {reason}"
 
-    def _reason_to_end(self, phase: Phase) -> str | None:
-        grades = [Grade(**grade) for _, grade in self._state["recent"]]
-        figures = mean_parts(grades) | self._task.measures(grades)
+    def _reason_to_end(self, phase: Phase, figures: dict[str, float]) -> str:
         bounds = [(name, 1, bound) for name, bound in phase.until_above.items()]
         bounds += [(name, -1, bound) for name, bound in phase.until_below.items()]
         met = all(name in figures and sign * (figures[name] - bound) > 0 for name, sign, bound in bounds)
         if bounds and met and self._state["steps"] >= phase.min_steps:
             return "at " + ", ".join(f"{name} {figures[name]:.3g}" for name, _, _ in bounds)
-        return f"after {phase.steps} steps" if self._state["steps"] == phase.steps else None
+        return f"after {phase.steps} steps" if self._state["steps"] == phase.steps else ""
 
     def _weakest(self) -> list[str]:
         by_domain = defaultdict(list)

@@ -1,12 +1,16 @@
 """Load the Python files of a project, and say where in them an error arose."""
 
+import asyncio
 import importlib.util
+import inspect
 import sys
 import traceback
 from collections.abc import Iterator
 from contextlib import contextmanager
+from functools import cache
 from pathlib import Path
 from types import ModuleType
+from typing import Any
 
 from reprotune import UserError
 from reprotune.exits import without_secrets
@@ -28,10 +32,28 @@ def blaming(path: Path) -> Iterator[None]:
         raise UserError(without_secrets(f"{[path, *places][-1]}: {type(error).__name__}: {error}")) from None
 
 
-def load_module(path: Path) -> ModuleType:
+def awaited(result: Any) -> Any:
+    return _event_loop().run_until_complete(result) if inspect.isawaitable(result) else result
+
+
+@cache
+def _event_loop() -> asyncio.AbstractEventLoop:
+    """One for the whole run, since a judge's HTTP client stays bound to the first loop that it meets."""
+    return asyncio.new_event_loop()
+
+
+def load_named(name: str, param: str) -> tuple[Path, Any]:
+    """The file and the function or class that `FILE:NAME` stands for."""
+    file, _, attribute = name.rpartition(":")
+    if not (path := Path(file)).is_file():
+        raise UserError(f"{param}: {path} does not exist. Put the file there.")
+    if not callable(found := getattr(_load_module(path), attribute, None)):
+        raise UserError(f"{param}: {file} has no function or class `{attribute}`.")
+    return path, found
+
+
+def _load_module(path: Path) -> ModuleType:
     """Each file runs once, and may import the files beside it."""
-    if not path.is_file():
-        raise UserError(f"task.rewards: {path} does not exist. Put the file there.")
     name = "reprotune_own_" + "_".join(path.resolve().with_suffix("").parts[1:]).replace(".", "_")
     if name not in sys.modules:
         if (folder := str(path.parent.resolve())) not in sys.path:

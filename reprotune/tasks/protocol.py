@@ -25,32 +25,38 @@ class Episode(Protocol):
     def start(self) -> list[Message]:
         """The opening messages."""
 
-    def respond(self, reply: str) -> list[Message]:
+    def respond(self, reply: Message) -> list[Message]:
         """The messages that follow the model's reply. An empty list ends the episode."""
 
     def outcome(self) -> Row:
-        """What grading needs to know beyond the messages, in JSON types."""
+        """What grading needs to know beyond the messages, in JSON types.
+
+        With many turns it has `actions`, where None is a malformed one, and whether the episode was `completed`.
+        """
+        return {}
+
+    def close(self) -> None:
+        """Let go of what the episode holds, however it ended. It may be called twice."""
+        return
 
 
 @dataclass(frozen=True)
-class OneTurn:
+class OneTurn(Episode):
     prompt: list[Message]
 
     def start(self) -> list[Message]:
         return self.prompt
 
-    def respond(self, reply: str) -> list[Message]:
+    def respond(self, reply: Message) -> list[Message]:
         return []
-
-    def outcome(self) -> Row:
-        return {}
 
 
 @dataclass(frozen=True)
 class Transcript:
-    """A played episode. `truncated` says that a token limit cut it short, and `tokens` are the ids of its replies.
+    """A played episode. `truncated` says that a limit cut it short, and `tokens` are the ids of its replies.
 
     `progress` is GRPO's step, from 0, and its number of steps. Held-out rows are all graded as at the end.
+    `opening` is the number of messages that it began with.
     """
 
     example: Example
@@ -59,6 +65,8 @@ class Transcript:
     outcome: Row = field(default_factory=dict)
     tokens: Sequence[int] = ()
     progress: tuple[int, int] = AT_THE_END
+    opening: int = -1
+    episode: Episode | None = field(default=None, compare=False)
 
     @property
     def reply(self) -> str:
@@ -67,16 +75,20 @@ class Transcript:
 
 
 def replayed(example: Example, kept: Prediction) -> Transcript:
-    return Transcript(example, kept.messages, kept.truncated, kept.outcome)
+    return Transcript(example, kept.messages, kept.truncated, kept.outcome, opening=kept.opening or -1)
 
 
 @dataclass(frozen=True)
 class Grade:
-    """`reward` is what GRPO climbs, and `score` averages to the headline metric. None is no verdict."""
+    """`reward` is what GRPO climbs, and `score` averages to the headline metric. None is no verdict.
+
+    `credit` holds the rewards of single turns, for `grpo.turn_credit`.
+    """
 
     reward: float | None
     score: float | None
     parts: dict[str, float] = field(default_factory=dict)
+    credit: Sequence[float] = ()
 
 
 @dataclass(frozen=True)
@@ -95,6 +107,16 @@ class Task(Protocol):
     def score_name(self) -> str:
         """What people call the headline metric."""
         return "reward"
+
+    @property
+    def max_turns(self) -> int | None:
+        """Where an episode of many turns is cut short. None for a task of one turn."""
+        return None
+
+    @property
+    def is_remote(self) -> bool:
+        """Whether episodes wait for a server, and so are better played side by side in threads."""
+        return False
 
     @property
     def system(self) -> str | None:
@@ -142,11 +164,19 @@ class Task(Protocol):
         """Scores of simple methods, row by row. `held_out` are the SFT model's episodes."""
         return {}
 
+    def baseline_metrics(self, held_out: Sequence[Example]) -> dict[str, dict[str, float]]:
+        """What `summarize` would give for those of the `baselines` that play episodes."""
+        return {}
+
     def prompt(self, given: str | Record) -> list[Message]:
         """The messages for a text or an unlabelled record: the same ones that training used."""
 
     def parse(self, reply: str, truncated: bool = False) -> Any:
         """A reply as the value that a caller wants, in JSON types."""
+
+    def parse_calls(self, calls: list[tuple[str, Row]]) -> Any:
+        """The same for a reply that calls tools."""
+        return [{"name": name, "arguments": arguments} for name, arguments in calls]
 
 
 def mean_parts(grades: Sequence[Grade]) -> dict[str, float]:

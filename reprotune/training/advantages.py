@@ -1,9 +1,18 @@
 """From a group's rewards to what each of its tokens is worth."""
 
 from collections.abc import Sequence
+from itertools import accumulate, zip_longest
 from statistics import fmean, stdev
 
+from reprotune.backends.protocol import Datum
+from reprotune.formats.params import GrpoParams
+from reprotune.rollouts import Rollout
+
 _FLAT = 1e-9  # rewards closer than this differ by rounding alone
+
+
+def rewards_of(group: Sequence[Rollout]) -> list[float]:
+    return [rollout.grade.reward for rollout in group if rollout.grade.reward is not None]
 
 
 def is_flat(rewards: Sequence[float]) -> bool:
@@ -16,6 +25,39 @@ def group_advantages(rewards: Sequence[float], scale: bool, positive_only: bool 
         return [0.0] * len(rewards)
     mean, spread = fmean(rewards), stdev(rewards) + 1e-4 if scale else 1.0
     return [(max(reward, mean) - mean if positive_only else reward - mean) / spread for reward in rewards]
+
+
+def turn_advantages(
+    credits: Sequence[Sequence[float]], discount: float, scale: bool, positive_only: bool = False
+) -> list[list[float]]:
+    """For each turn of a group's episodes: its discounted rewards to come, minus the group's mean at that turn.
+
+    The group shares its luck turn by turn, so this baseline takes most of it out. `scale` divides by one spread for
+    all turns: one for each would blow up the turns at which nothing was at stake.
+    """
+    ahead = [list(accumulate(reversed(row), lambda later, own: own + discount * later))[::-1] for row in credits]
+    means = [fmean(value for value in turn if value is not None) for turn in zip_longest(*ahead)]
+    centred = [[value - mean for value, mean in zip(row, means, strict=False)] for row in ahead]
+    centred = [[value if abs(value) > _FLAT else 0.0 for value in row] for row in centred]
+    spread = fmean([value**2 for row in centred for value in row] or [0.0]) ** 0.5 + 1e-4 if scale else 1.0
+    return [[(max(value, 0.0) if positive_only else value) / spread for value in row] for row in centred]
+
+
+def advantages_of(group: Sequence[Rollout], options: GrpoParams) -> list[tuple[Datum, float]]:
+    """Each turn of the group's graded episodes, with its episode's advantage and `turn_credit` of its own."""
+    graded, share = [rollout for rollout in group if rollout.grade.reward is not None], options.turn_credit
+    how = options.scale_advantages, options.positive_only
+    credits = [[*rollout.grade.credit, *[0.0] * len(rollout.turns)][: len(rollout.turns)] for rollout in graded]
+    whole, single = group_advantages(rewards_of(graded), *how), turn_advantages(credits, options.discount, *how)
+    return [
+        (turn, (1 - share) * of_episode + share * of_turn)
+        for rollout, of_episode, of_turns in zip(graded, whole, single, strict=True)
+        for turn, of_turn in zip(rollout.turns, of_turns, strict=True)
+    ]
+
+
+def is_useful(group: Sequence[Rollout], options: GrpoParams) -> bool:
+    return any(advantage for _, advantage in advantages_of(group, options))
 
 
 def with_kl_penalty(

@@ -6,24 +6,23 @@ from statistics import fmean, pstdev
 from reprotune.formats.params import GrpoParams
 from reprotune.formats.storage import Row
 from reprotune.rollouts import Rollout
-from reprotune.tasks.protocol import Task
-from reprotune.training.advantages import is_flat
+from reprotune.tasks.episodes import episode_figures, limits_of
+from reprotune.tasks.protocol import Task, mean_parts
+from reprotune.training.advantages import is_useful, rewards_of
 
 
-def rewards_of(group: Sequence[Rollout]) -> list[float]:
-    return [rollout.grade.reward for rollout in group if rollout.grade.reward is not None]
-
-
-def rollout_figures(task: Task, groups: list[list[Rollout]]) -> Row:
+def rollout_figures(task: Task, groups: list[list[Rollout]], options: GrpoParams) -> Row:
     """Entropy is estimated as the mean surprise of the sampled tokens, which every back end can give."""
     rollouts = [rollout for group in groups for rollout in group]
     rewards = rewards_of(rollouts)
-    parts = sorted({name for rollout in rollouts for name in rollout.grade.parts})
+    grades = [rollout.grade for rollout in rollouts]
+    means, parts = mean_parts(grades), sorted({name for grade in grades for name in grade.parts})
     return {
         **({"reward": fmean(rewards), "reward_std": pstdev(rewards)} if rewards else {}),
-        **{f"reward_{name}": fmean(r.grade.parts[name] for r in rollouts if name in r.grade.parts) for name in parts},
-        **task.measures([rollout.grade for rollout in rollouts]),
-        "useful_groups": fmean(not is_flat(rewards_of(group)) for group in groups),
+        **{f"reward_{name}": means[name] for name in parts},
+        **task.measures(grades),
+        **(_play_figures(groups) if task.max_turns else {}),
+        "useful_groups": fmean(is_useful(group, options) for group in groups),
         "distinct_replies": fmean(len({str(rollout.transcript.messages) for rollout in group}) for group in groups),
         "ungraded": 1 - len(rewards) / len(rollouts),
         "entropy": -fmean(
@@ -32,6 +31,12 @@ def rollout_figures(task: Task, groups: list[list[Rollout]]) -> Row:
         "completion_tokens": fmean(rollout.tokens for rollout in rollouts),
         "truncated": fmean(rollout.transcript.truncated for rollout in rollouts),
     }
+
+
+def _play_figures(groups: list[list[Rollout]]) -> Row:
+    sequences = [{tuple(rollout.transcript.outcome["actions"]) for rollout in group} for group in groups]
+    figures = episode_figures([rollout.transcript for group in groups for rollout in group])
+    return figures | {"distinct_sequences": fmean(map(len, sequences))}
 
 
 def reward_trend(steps: Sequence[Row]) -> float | None:
@@ -58,7 +63,8 @@ def likely_causes(steps: Sequence[Row], options: GrpoParams) -> list[str]:
             why = "the replies differ and their rewards do not. Raise sft.steps or grpo.group_size"
         causes.append(f"No signal: {useful:.0%} of groups had unequal rewards, because {why}.")
     if truncated > 0.25:
-        causes.append(f"Truncated: {truncated:.0%} of episodes were cut short. Raise grpo.max_new_tokens.")
+        limits = limits_of("grpo", many_turns="turns" in steps[0])
+        causes.append(f"Truncated: {truncated:.0%} of episodes were cut short. Raise {limits}.")
     if len(steps) >= 4 and last_entropy < 0.2 * first_entropy and _quarters(steps, "useful_groups")[1] < 0.2:
         causes.append(
             f"Collapsed: entropy fell from {first_entropy:.3g} to {last_entropy:.3g}. Lower grpo.lr, "

@@ -27,8 +27,8 @@ from reprotune.running.progress import Monitor
 from reprotune.tasks import open_task
 from reprotune.tasks.curriculum import Curriculum
 from reprotune.training import schedule
-from reprotune.training.advantages import group_advantages, is_flat, with_kl_penalty
-from reprotune.training.diagnosis import likely_causes, reward_trend, rewards_of, rollout_figures
+from reprotune.training.advantages import advantages_of, is_useful, with_kl_penalty
+from reprotune.training.diagnosis import likely_causes, reward_trend, rollout_figures
 from reprotune.training.loop import History, Loop, Validation
 
 Group = list[Rollout]
@@ -60,7 +60,7 @@ class Grpo:
         data, kl = self.training_data(groups)
         loss = Loss(options.loss, options.temperature, (1 - options.clip_low, 1 + options.clip_high))
         first_round = played[: options.prompts_per_step]
-        figures = {**rollout_figures(self.player.task, first_round), "kl": kl, "grad_norm": 0.0, "phase": 1}
+        figures = {**rollout_figures(self.player.task, first_round, options), "kl": kl, "grad_norm": 0.0, "phase": 1}
         if self._curriculum:
             figures["phase"] = self._curriculum.number
             episodes = [(rollout.transcript.example, rollout.grade) for group in first_round for rollout in group]
@@ -77,6 +77,8 @@ class Grpo:
             )
         for rollout in groups[0][:2]:
             self.monitor.show(rollout.transcript.reply, rollout.grade.reward)
+        if self.player.task.max_turns:
+            self.monitor.keep(step + 1, [rollout.record() for group in played for rollout in group])
         turns = [turn for group in played for rollout in group for turn in rollout.turns]
         return figures | {
             "prompt_tokens": sum(len(turn.prompt) for turn in turns),
@@ -95,8 +97,8 @@ class Grpo:
             examples = self._draw(step, seed_of(self.seed, "grpo", refill))[: size - len(useful)]
             groups = player.play(examples, options.group_size, sampling, seed_of(self.seed, step, refill))
             played += groups
-            flat = [group for group in groups if is_flat(rewards_of(group))]
-            useful += [group for group in groups if not is_flat(rewards_of(group))]
+            flat = [group for group in groups if not is_useful(group, options)]
+            useful += [group for group in groups if is_useful(group, options)]
             if not flat:
                 break
         return (useful + flat if options.refill_rounds else played), played
@@ -115,14 +117,7 @@ class Grpo:
         """
         options = self.options
         graded = [[rollout for rollout in group if rollout.grade.reward is not None] for group in groups]
-        turns = [
-            (turn, advantage)
-            for group in graded
-            for rollout, advantage in zip(
-                group, group_advantages(rewards_of(group), options.scale_advantages, options.positive_only), strict=True
-            )
-            for turn in rollout.turns
-        ]
+        turns = [weighed for group in groups for weighed in advantages_of(group, options)]
         watched = graded if options.kl_weight else graded[::_GROUPS_PER_KL_PROBE]
         compared = [turn for group in watched for rollout in group for turn in rollout.turns]
         reference = self.player.backend.logprobs(compared, options.temperature, reference=True)
@@ -172,13 +167,13 @@ def train_grpo(setup: Setup, prepared: Path, state: Path, output: Path, job: Job
     if options.steps == 0:
         shutil.copytree(state, output, dirs_exist_ok=True, copy_function=shutil.copyfile)
     else:
-        task, limits = open_task(params.task, prepared), (options.max_new_tokens, params.model.max_too_long)
+        task, limits = open_task(params, prepared), (options.max_new_tokens, params.model.max_too_long)
         train = playable(setup.chat, task, read_split(prepared, "train"), *limits, "training rows")
         held_out = list(islice(stream_split(prepared, "validation"), options.validation_rows))
         validation = playable(setup.chat, task, held_out, *limits, "validation rows")
         backend = open_backend(params, setup.source, state, train=True)
         backend.freeze_reference()
-        player = Player(backend, setup.chat, task)
+        player = Player(backend, setup.chat, task, params.runtime.episodes_at_once)
         steps = schedule.total_steps(options, len(train), options.prompts_per_step)
         method = Grpo(player, options, params.seed, train, validation, job.monitor, steps=steps)
         loop = Loop(method, backend, setup, options, job)

@@ -73,13 +73,18 @@ def _mean_loss(logprobs: list[list[float]]) -> float:
     return -sum(map(sum, logprobs)) / sum(map(len, logprobs))
 
 
-def _compact(turn: Turn) -> Turn:
-    """All rows stay in memory, and a list takes nine times the space."""
-    return Turn(array("i", turn.prompt), array("i", turn.reply))
+def _compact(turns: list[Turn]) -> Demonstration:
+    """All rows stay in memory. A list takes nine times the space, and most prompts are the start of the last one."""
+    if not turns:
+        return turns
+    last = array("i", turns[-1].prompt)
+    prompts = (array("i", turn.prompt) for turn in turns[:-1])
+    earlier = [memoryview(last)[: len(prompt)] if last[: len(prompt)] == prompt else prompt for prompt in prompts]
+    return [Turn(prompt, array("i", turn.reply)) for prompt, turn in zip([*earlier, last], turns, strict=True)]
 
 
 def demonstrations(setup: Setup, examples: Sequence[Example], what: str) -> list[Demonstration]:
-    rows = [turns for example in examples if (turns := list(map(_compact, setup.chat.turns(example.messages))))]
+    rows = [turns for example in examples if (turns := _compact(setup.chat.turns(example.messages)))]
     if not rows:
         raise UserError(f"None of the {what} has an assistant turn to learn from. Add answers, or set sft.steps to 0.")
     allowed = setup.params.model.max_too_long

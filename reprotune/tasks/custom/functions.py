@@ -5,15 +5,13 @@ import inspect
 from collections import defaultdict
 from collections.abc import Awaitable, Collection, Sequence
 from copy import deepcopy
-from functools import cache
-from pathlib import Path
 from types import SimpleNamespace
 from typing import Any
 
 from reprotune import UserError
 from reprotune.formats.records import column_key
 from reprotune.formats.storage import Row
-from reprotune.tasks.own_code import blaming, load_module
+from reprotune.tasks.own_code import awaited, blaming, load_named
 from reprotune.tasks.protocol import Transcript
 
 SUPPLIED = ("prompts", "completions", "completion_ids", "trainer_state", "log_metric", "log_extra")
@@ -24,11 +22,7 @@ class Function:
     """`name` is `FILE:FUNCTION`."""
 
     def __init__(self, name: str) -> None:
-        file, _, attribute = name.rpartition(":")
-        self.name, self._path = name, Path(file)
-        self._function: Any = getattr(load_module(self._path), attribute, None)
-        if not callable(self._function):
-            raise UserError(f"task.rewards: {file} has no function `{attribute}`.")
+        self.name, (self._path, self._function) = name, load_named(name, "task.rewards")
         self._parameters = inspect.signature(self._function).parameters.values()
 
     def require(self, columns: Collection[str]) -> None:
@@ -41,14 +35,15 @@ class Function:
                     f"{', '.join(map(repr, columns))}. A reward takes `completions`, `prompts` and columns, as lists."
                 )
 
-    def start(self, keywords: Row) -> Any:
-        """The function's result, or what to await for it. It gets copies, since it may change them."""
+    def start(self, keywords: Row, objects: Row) -> Any:
+        """The function's result, or what to await for it. It gets copies of `keywords`, since it may change them."""
+        keywords = keywords | objects
         by_key = {column_key(name): name for name in keywords}
         named = {p.name: by_key[column_key(p.name)] for p in self._parameters if column_key(p.name) in by_key}
         takes_any = any(parameter.kind == parameter.VAR_KEYWORD for parameter in self._parameters)
         given = (keywords if takes_any else {}) | {name: keywords[source] for name, source in named.items()}
         with blaming(self._path):
-            return self._function(**deepcopy(given))
+            return self._function(**{name: v if name in objects else deepcopy(v) for name, v in given.items()})
 
     async def finish(self, result: Awaitable[Any]) -> Any:
         with blaming(self._path):
@@ -64,15 +59,17 @@ class Function:
         return values
 
 
-def call_all(functions: Sequence[Function], batch: Sequence[Transcript], chat: bool) -> tuple[list[Values], Row]:
+def call_all(
+    functions: Sequence[Function], batch: Sequence[Transcript], chat: bool, objects: Row
+) -> tuple[list[Values], Row]:
     """Each function's values, and the means of what they gave to `log_metric`. Async ones run side by side."""
     logged = defaultdict(list)
     keywords = {
         name: [row.example.facts["columns"][name] for row in batch] for name in batch[0].example.facts["columns"]
     }
     keywords |= {
-        "prompts": [row.example.prompt if chat else row.example.prompt[-1]["content"] for row in batch],
-        "completions": [row.messages[len(row.example.prompt) :] if chat else row.reply for row in batch],
+        "prompts": [row.messages[: row.opening] if chat else row.example.prompt[-1]["content"] for row in batch],
+        "completions": [row.messages[row.opening :] if chat else row.reply for row in batch],
         "completion_ids": [list(row.tokens) for row in batch],
     }
     extras = {
@@ -81,21 +78,15 @@ def call_all(functions: Sequence[Function], batch: Sequence[Transcript], chat: b
         "log_extra": lambda column, values: None,
     }
 
-    async def awaited(results: list[Any]) -> list[Any]:
+    async def gathered(results: list[Any]) -> list[Any]:
         waits = [
             function.finish(result) if inspect.isawaitable(result) else asyncio.sleep(0, result)
             for function, result in zip(functions, results, strict=True)
         ]
         return await asyncio.gather(*waits, return_exceptions=True)
 
-    results = _event_loop().run_until_complete(awaited([function.start(keywords | extras) for function in functions]))
+    results = awaited(gathered([function.start(keywords | extras, objects) for function in functions]))
     if failure := next((result for result in results if isinstance(result, BaseException)), None):
         raise failure
     values = [function.values(result, len(batch)) for function, result in zip(functions, results, strict=True)]
     return values, {name: sum(found) / len(found) for name, found in logged.items()}
-
-
-@cache
-def _event_loop() -> asyncio.AbstractEventLoop:
-    """One for the whole run, since a judge's HTTP client stays bound to the first loop that it meets."""
-    return asyncio.new_event_loop()

@@ -1,0 +1,38 @@
+task:
+  name: sales
+  turns: many # whole conversations, or one: a single turn behind a summary of the sale so far
+  demonstrated_levels: [1, 2, 3, 4] # SFT learns these, and GRPO plays all
+  noise: 0.3 # the share of demonstrated actions that are random, so that GRPO has something to try
+
+data:
+  path: data/prospects.py
+  test_share: 0.1
+
+sft:
+  epochs: 4
+  batch_size: 8
+  lr: 5.0e-4
+  decay: none
+  validate_every: 20
+  validation_rows: 32
+  patience: 2
+
+grpo:
+  steps: 60
+  prompts_per_step: 4
+  max_new_tokens: 24
+  turn_credit: 1.0
+  discount: 0.0
+  lr: 1.0e-4
+  kl_warning: 2.0
+  validate_every: 15
+  validation_rows: 64
+  curriculum_window: 64
+  curriculum:
+    - {mix: {1: 90, 2: 10}, until_above: {reward: 0.3}}
+    - {mix: {1: 50, 2: 40, 3: 10}, until_above: {reward: 0.5}, back_below: {reward: 0.3}}
+    - {mix: {1: 20, 2: 40, 3: 35, 4: 5}, until_above: {reward: 0.65}, back_below: {reward: 0.3}, min_steps: 2}
+    - {mix: {1: 10, 2: 30, 3: 40, 4: 20}, back_below: {reward: 0.5}, min_steps: 2}
+
+evaluate:
+  max_new_tokens: 24
