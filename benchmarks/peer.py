@@ -2,6 +2,7 @@
 
 import tempfile
 from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 import torch
@@ -10,6 +11,7 @@ from peft import LoraConfig, get_peft_model
 from transformers import AutoModelForCausalLM, AutoTokenizer, TrainerCallback
 from trl import GRPOConfig, GRPOTrainer, SFTConfig, SFTTrainer
 
+from benchmarks.peer_rollouts import play
 from benchmarks.workloads import ALPHA, DEVICE, LR, MODEL, RANK, Workload, examples
 from reprotune.tasks.memory_routing import MemoryRouting
 
@@ -49,9 +51,14 @@ def run(work: Workload, steps: int, tick: Callable[[], None], settings: dict[str
         "save_strategy": "no",
         "disable_tqdm": True,
     }
-    rows = examples(work.rows * steps)
+    rows = examples(work, work.rows * steps)
     parts = {"processing_class": AutoTokenizer.from_pretrained(MODEL), "callbacks": [Clock()]}
-    if work.group_size:
+    if work.routing:
+        data = Dataset.from_list([{"prompt": str(number)} for number in range(len(rows))])
+        config = GRPOConfig(num_generations=work.group_size, shuffle_dataset=False, **shared)
+        parts |= {"rollout_func": partial(play, work, rows, settings), "reward_funcs": lambda score, **_: score}
+        GRPOTrainer(model, args=config, train_dataset=data, **parts).train()
+    elif work.group_size:
         data = Dataset.from_list([{"prompt": row.prompt, "gold": row.facts["labels"]} for row in rows])
         config = GRPOConfig(
             num_generations=work.group_size,

@@ -22,7 +22,8 @@ CHOICES: dict[str, list[Any]] = {
 
 def search(name: str) -> dict[str, Any]:
     work = WORKLOADS[name]
-    best = {key: values[0] for key, values in CHOICES.items()}
+    choices = CHOICES | ({"rollout_attention": ["sdpa", "eager"]} if work.routing else {})
+    best = {key: values[0] for key, values in choices.items()}
     # A whole GRPO step takes minutes on a CPU, so there the search times steps of eight sequences.
     rows = 8 // max(1, work.group_size)
     size = {"warm_up": 2, "steps": 3} if DEVICE == "cuda" else {"warm_up": 1, "steps": 1, "rows": rows}
@@ -38,7 +39,7 @@ def search(name: str) -> dict[str, Any]:
         return result["seconds"]
 
     fastest = seconds(best)
-    for key, values in CHOICES.items():
+    for key, values in choices.items():
         for value in values[1:]:
             # A smaller gain is noise, and would often cost the peer several times the memory.
             if (taken := seconds(best | {key: value})) < 0.95 * fastest:
