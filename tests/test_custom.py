@@ -76,7 +76,7 @@ async def frees(completions, **kwargs):
 @pytest.mark.parametrize(
     ("code", "message"),
     [
-        ("def other(completions): ...", "has no function `r`"),
+        ("def other(completions): ...", "has no function or class `r`"),
         ("def r(completions, answer): ...", "needs `answer`, and the data has no such column"),
         ("import nowhere", r"task/own\.py, line 1: ModuleNotFoundError"),
         ("def r(completions): return 1.0", "must return a number or None for each completion"),

@@ -7,17 +7,18 @@ from textwrap import dedent
 
 import pytest
 
-from reprotune import UserError
+from reprotune import UserError, load
 from reprotune.checking import check
 from reprotune.formats.examples import tool_call
 from reprotune.formats.params import Params, load_params
 from reprotune.projects import editing
 from reprotune.projects.creation import create
+from reprotune.shipping.release import assemble
 from reprotune.tasks.episodes import assistant, scripted
 from tests.kills import ORDER
 from tests.projects import Project, stages_run
 from tests.rows import prepared
-from tests.runs import SMALL
+from tests.runs import SMALL, Run
 
 COUNTER = '''
 import random
@@ -133,6 +134,23 @@ def test_a_rows_demonstration_is_played_in_the_environment():
 def test_a_class_that_cannot_work_is_refused_in_preprocess(body, message):
     with pytest.raises(UserError, match=message):
         opened(f"class Environment:\n    {body}", {"seed": 1})
+
+
+def test_a_model_learns_to_call_tools_and_its_release_calls_them_without_the_class(tmp_path, llama):
+    Path("task/environment.py").write_text(COUNTER.replace("{random.random()}", "none"))
+    rows = [ROW | {"seed": n, "demonstration": [{"name": "add", "arguments": {"step": 3}}, "Done."]} for n in range(40)]
+    limits = {name: {"max_new_tokens": 60} for name in ("grpo", "evaluate")}
+    run = Run(tmp_path, llama, rows, task={"name": "environment"}, lora={"rank": 16}, **limits)
+    run.sft(sft={"steps": 100, "batch_size": 1, "validate_every": 100, "decay": "linear"})
+    run.save_state()
+    scored = run.evaluate(run.state)["validation"]
+    assert (scored.score, scored.metrics["turns"], scored.metrics["tool_calls"]) == (1, 2, 0.5)
+    assert scored.predictions[0].reply == 'add({"step": 3})\n> 3\nDone.'
+    assert run.grpo(run.state, grpo={"steps": 1, "temperature": 0.5}).steps[0]["tool_calls"] > 0
+    assemble(run.setup(), run.state, tmp_path / "release", run.prepared, None)
+    Path("task/environment.py").unlink()
+    called = load(tmp_path / "release").predict("Count to 3. Luck none.")
+    assert called == [{"name": "add", "arguments": {"step": 3}}]
 
 
 def test_the_recipe_runs_as_a_pipeline_and_its_class_is_a_dep(tmp_path, llama, monkeypatch):

@@ -97,6 +97,11 @@ def test_an_unreadable_reply_spends_its_turn_and_is_not_played():
     assert (sale.actions, sale.completed, sale.over) == (["PROSPECT", None, None, None], ("PROSPECT",), True)
 
 
+def test_a_prospect_who_has_refused_three_replies_hangs_up():
+    sale = played(kind(2), "PQRQRQH")
+    assert (len(sale.moves), sale.violations, sale.decided) == (6, [], False)
+
+
 def test_silence_lasts_until_a_follow_up():
     sale = played(next(one for one in KINDS if "FOLLOW_UP" in one.steps and not one.lacks), "PQRHD")
     heard = [sale.play(read_move(SCRIPT[SHORT[letter]])) for letter in "HF"]

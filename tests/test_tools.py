@@ -5,6 +5,7 @@ from importlib.resources import files
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
+from pyarrow import Table, parquet
 
 from reprotune.formats.examples import calls_of, tool_call
 from reprotune.model.chat import Chat
@@ -104,3 +105,11 @@ def test_rows_with_tools_in_openais_form_are_read(tmp_path):
     [row] = examples(tmp_path / "a.jsonl", [{"messages": messages, "tools": TOOLS}], "custom", system="Count.")
     assert row.messages == [{"role": "system", "content": "Count.", "tools": TOOLS}, messages[0], CALL]
     assert row.answer == 'add({"a": 2})'
+
+
+def test_parquet_adds_no_arguments_to_a_call(tmp_path):
+    other = CALL | {"tool_calls": [tool_call("add", {"b": 1})]}
+    rows = [{"messages": [{"role": "user", "content": str(n)}, call]} for n, call in enumerate([CALL, other])]
+    parquet.write_table(Table.from_pylist(rows), tmp_path / "a.parquet")
+    found = examples(tmp_path / "a.parquet", None, "custom")
+    assert {row.answer for row in found} == {'add({"a": 2})', 'add({"b": 1})'}

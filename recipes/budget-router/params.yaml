@@ -18,7 +18,7 @@ sft:
   patience: 2
 
 grpo:
-  steps: 60
+  steps: 45
   prompts_per_step: 2
   max_new_tokens: 3
   turn_credit: 1.0

@@ -6,6 +6,7 @@ task:
 
 data:
   path: data/prospects.py
+  validation_share: 0.06
   test_share: 0.1
 
 sft:
@@ -18,14 +19,17 @@ sft:
   patience: 2
 
 grpo:
-  steps: 60
-  prompts_per_step: 4
+  steps: 30
+  prompts_per_step: 8
+  group_size: 4
   max_new_tokens: 24
   turn_credit: 1.0
   discount: 0.0
-  lr: 1.0e-4
+  lr: 1.5e-4
+  scale_advantages: false
+  kl_weight: 0.06
   kl_warning: 2.0
-  validate_every: 15
+  validate_every: 10
   validation_rows: 64
   curriculum_window: 64
   curriculum:

@@ -19,7 +19,7 @@ _CHARTS = [
     ("grpo", "GRPO signal", ["useful_groups", "truncated"]),
     ("grpo", "ECE of each step's samples", ["ece"]),
     ("grpo", "Episodes", ["completed", "valid_actions"]),
-    ("grpo", "Turns, and action sequences in a group", ["turns", "distinct_sequences"]),
+    ("grpo", "Play", ["turns", "distinct_sequences"]),
     ("grpo", "Entropy per token", ["entropy"]),
     ("grpo", "Completion length", ["completion_tokens"]),
 ]

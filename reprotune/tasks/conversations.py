@@ -91,18 +91,25 @@ def messages_in(listed: list[Any], name: str) -> list[Message]:
 def call_in(given: Any) -> tuple[str, Row]:
     """A call's name and arguments, bare or under `function`. OpenAI's form has the arguments as a JSON text."""
     call = fields(fields(given).get("function") or given)
-    arguments = _from_json(call.get("arguments") or {})
+    arguments = _from_json(_without_gaps(call.get("arguments") or {}))
     if not isinstance(call.get("name"), str) or not isinstance(arguments, dict):
         raise UserError("a tool call needs a `name`, and `arguments` as a JSON object")
     return call["name"], arguments
 
 
 def _tools(cell: Any) -> list[Row]:
-    entries = _from_json(cell or [])
+    entries = _from_json(_without_gaps(cell or []))
     functions = [fields(entry).get("function") or entry for entry in entries] if isinstance(entries, list) else [None]
     if not all(isinstance(function, dict) and function.get("name") for function in functions):
         raise UserError("its `tools` must be a JSON list of tools, each with a `name`")
     return [{"type": "function", "function": function} for function in functions]
+
+
+def _without_gaps(cell: Any) -> Any:
+    """Parquet gives every object of a column the keys of all the others, as nulls."""
+    if isinstance(cell, dict):
+        return {key: _without_gaps(value) for key, value in cell.items() if value is not None}
+    return list(map(_without_gaps, cell)) if isinstance(cell, list) else cell
 
 
 def _from_json(cell: Any) -> Any:

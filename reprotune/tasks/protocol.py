@@ -82,7 +82,7 @@ def replayed(example: Example, kept: Prediction) -> Transcript:
 class Grade:
     """`reward` is what GRPO climbs, and `score` averages to the headline metric. None is no verdict.
 
-    `credit` holds the rewards of single turns, for `grpo.turn_credit`.
+    `credit` holds the rewards of single turns, for `grpo.turn_credit`. A task of one turn needs none.
     """
 
     reward: float | None

@@ -47,7 +47,8 @@ def advantages_of(group: Sequence[Rollout], options: GrpoParams) -> list[tuple[D
     """Each turn of the group's graded episodes, with its episode's advantage and `turn_credit` of its own."""
     graded, share = [rollout for rollout in group if rollout.grade.reward is not None], options.turn_credit
     how = options.scale_advantages, options.positive_only
-    credits = [[*rollout.grade.credit, *[0.0] * len(rollout.turns)][: len(rollout.turns)] for rollout in graded]
+    credits = [rollout.grade.credit or [reward] for rollout, reward in zip(graded, rewards_of(graded), strict=True)]
+    credits = [[*row, *[0.0] * len(one.turns)][: len(one.turns)] for row, one in zip(credits, graded, strict=True)]
     whole, single = group_advantages(rewards_of(graded), *how), turn_advantages(credits, options.discount, *how)
     return [
         (turn, (1 - share) * of_episode + share * of_turn)

@@ -96,9 +96,10 @@ class LocalBackend:
 
     @contextmanager
     def _sampler(self, sampling: Sampling, remembers: bool) -> Iterator[Sampler]:
-        is_rollout = bool(self._weights) and sampling.temperature > 0
+        # On a GPU merging saves only kernel launches, which a graph already does for all but a conversation's turns.
+        merges = bool(self._weights) and sampling.temperature > 0 and (remembers or self._network.device.type == "cpu")
         sample = sampler.Sampler(self._network, sampling, self._budget, self.packed, remembers)
-        with self._explaining_memory(remembers), merged(self._network) if is_rollout else nullcontext():
+        with self._explaining_memory(remembers), merged(self._network) if merges else nullcontext():
             yield torch.inference_mode()(sample.__call__)
 
     @contextmanager

@@ -24,7 +24,7 @@ def _client_class() -> Any:
     try:
         from openenv import GenericEnvClient
     except ImportError:
-        raise UserError("A remote environment needs its client. Run `pip install 'reprotune[openenv]'`") from None
+        raise UserError("A remote environment needs its client. Run `pip install 'reprotune[openenv]'`.") from None
 
     class Client(GenericEnvClient):
         async def _send(self, message: Row) -> None:
@@ -47,7 +47,7 @@ class Server:
         self.url, self._seconds, self._client = url.rstrip("/"), seconds, _client_class()
         self._headers = {"Authorization": f"Bearer {token}"} if (token := os.environ.get("OPENENV_TOKEN")) else {}
         self.idle: list[Any] = []  # sessions are used again, since a server frees a closed one only a moment later
-        weakref.finalize(self, _close_all, self.idle)
+        weakref.finalize(self, _close_all, self.idle).atexit = False  # a hung server would hold up the exit
         request = Request(f"{re.sub('^ws', 'http', self.url)}/schema")
         for header in self._headers.items():
             request.add_unredirected_header(*header)
@@ -95,7 +95,7 @@ class Server:
                 remedy = "Raise its max_concurrent_envs, or lower runtime.episodes_at_once"
             raise UserError(
                 f"The environment at {self.url} failed: {cause}. {remedy}, and run again: "
-                "the run goes on from its last checkpoint"
+                "the run goes on from its last checkpoint."
             ) from None
 
 

@@ -14,6 +14,7 @@ from reprotune.formats.storage import Row, digest, seed_of
 from reprotune.formats.task_params import EnvironmentParams, PromptParams
 from reprotune.tasks import columns, conversations, episodes
 from reprotune.tasks.custom import cells
+from reprotune.tasks.custom.built_in import reference_of
 from reprotune.tasks.custom.rewards import Rewards
 from reprotune.tasks.environment.classes import OwnClass
 from reprotune.tasks.environment.play import Play
@@ -75,6 +76,8 @@ class Environment(Task):
         facts = {"columns": given, "seed": seed, "prompt": prompt, "expected": ""}
         identity = digest([told]) if seed is None else episodes.seeded_id(seed, told)
         example = Example(prompt or [episodes.user("")], facts, identity)
+        for reward in self.params.rewards:
+            reference_of(example, reward)  # so that a missing column shows now
         return replace(example, messages=self._demonstration(example, row.get(_DEMONSTRATION)) or example.messages)
 
     def episode(self, example: Example, seed: int) -> Play:
@@ -106,7 +109,9 @@ class Environment(Task):
 
     def grade(self, transcripts: Sequence[Transcript]) -> list[Grade]:
         instances = [row.episode.world.instance if isinstance(row.episode, Play) else None for row in transcripts]
-        added = self._rewards.grade(transcripts, True, {"environments": instances})
+        # A demonstration's last reply is no reference for a built-in reward.
+        bare = [replace(row, example=replace(row.example, messages=row.messages[: row.opening])) for row in transcripts]
+        added = self._rewards.grade(bare, True, {"environments": instances})
         return [self._graded(row, more) for row, more in zip(transcripts, added, strict=True)]
 
     def _graded(self, row: Transcript, added: Grade) -> Grade:

@@ -21,10 +21,9 @@ CLOSABLE = 0.7  # the share of prospects, at every level
 
 @dataclass(frozen=True)
 class Level:
-    """`lacks` is what an unclosable prospect has not got. `stall` is the chance of silence after a demo is offered."""
+    """`stall` is the chance of silence after a demo is offered."""
 
     workflow: tuple[str, ...]
-    lacks: str = "budget"
     stall: float = 0.0
     told: bool = True
 
@@ -32,7 +31,7 @@ class Level:
 LEVELS = {
     1: Level((PROSPECT, QUALIFY, PRESENT, CLOSE)),
     2: Level((PROSPECT, QUALIFY, PRESENT, HANDLE, DEMO, CLOSE)),
-    3: Level((PROSPECT, QUALIFY, PRESENT, HANDLE, DEMO, HANDLE, NEGOTIATE, CLOSE), "authority", 0.3),
+    3: Level((PROSPECT, QUALIFY, PRESENT, HANDLE, DEMO, HANDLE, NEGOTIATE, CLOSE), stall=0.3),
     4: Level((PROSPECT, QUALIFY, PRESENT, HANDLE, DEMO, HANDLE, CLOSE), stall=0.45, told=False),
 }
 _FIRMS = ["bakery", "clinic", "hotel", "printer", "law firm", "dairy", "school", "garage", "bank", "theatre", "studio"]
@@ -73,7 +72,7 @@ class Prospect:
 
 def prospect_of(level: int, seed: int) -> Prospect:
     kind, draw = LEVELS[level], Random(f"{level} {seed}")
-    lacks = "" if draw.random() < CLOSABLE else kind.lacks
+    lacks = "" if draw.random() < CLOSABLE else draw.choice(["budget", "authority"])
     steps, replies = list(kind.workflow), []
     for step, following in pairwise(steps):
         if step == QUALIFY:
@@ -84,7 +83,7 @@ def prospect_of(level: int, seed: int) -> Prospect:
     if draw.random() < kind.stall:
         replies.insert(steps.index(DEMO), SILENCE)
         steps.insert(steps.index(DEMO) + 1, FOLLOW_UP)
-    signal = {1: "low" if lacks else draw.choice(["high", "medium"]), 4: "high"}.get(level, "unknown")
+    signal = {1: "medium" if lacks == "budget" else draw.choice(["high", "medium"]), 4: "high"}.get(level, "unknown")
     opening = (
         f"A {draw.choice(_FIRMS)} of {draw.choice([8, 20, 45, 90, 300])} people with {draw.choice(_PAINS)}. "
         f"Budget: {signal}.\nWorkflow: {', '.join(kind.workflow) if kind.told else 'find your own'}."

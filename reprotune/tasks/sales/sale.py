@@ -7,7 +7,7 @@ from reprotune.tasks.sales import prospects
 from reprotune.tasks.sales.prospects import CLOSE, DEMO, DISQUALIFY, FOLLOW_UP, NEGOTIATE, PRESENT, PROSPECT, QUALIFY
 from reprotune.tasks.sales.replies import BEST_FORM, Move
 
-MAX_TURNS, MAX_VIOLATIONS = 20, 3
+MAX_TURNS, MAX_VIOLATIONS, MAX_REFUSALS = 20, 3, 3
 BEST_TURN = BEST_FORM + 0.2
 MALFORMED = "the format"
 
@@ -50,7 +50,7 @@ class Sale:
 
     @property
     def over(self) -> bool:
-        return self.decided or len(self.violations) >= MAX_VIOLATIONS or len(self.moves) == MAX_TURNS
+        return self.decided or len(self.violations) >= MAX_VIOLATIONS or len(self.moves) - self.done >= MAX_REFUSALS
 
     def play(self, move: Move | None) -> str:
         """Returns what the seller hears. A malformed reply spends the turn, and counts as a violation."""
@@ -60,7 +60,7 @@ class Sale:
         self.moves.append(move)
         self.violations += broken
         notice = f"(You broke {', '.join(broken)}.) " if broken else ""
-        if move and move.action == self.prospect.steps[self.done] != CLOSE:
+        if is_right and not self.decided:
             self.done += 1
             return notice + self.last_said
         return f"{notice}{'No. ' * (self.last_said != prospects.SILENCE)}{self.last_said}".strip()
@@ -85,7 +85,7 @@ class Sale:
         play, right = self.prospect.right_play, self.decided_rightly
         outcome = (0.5 if self.prospect.lacks else 1.0) if right else -0.5
         compliance = max(0, 1 - len(self.violations) / MAX_VIOLATIONS)
-        progress = min(self.done, len(play) - 1) + right
+        progress = self.done + right
         efficiency = max(0, 1 - 0.1 * (len(self.moves) - progress))
         form = fmean([max(0, move.form) / BEST_FORM if move else 0 for move in self.moves] or [0])
         return round(0.4 * outcome + 0.3 * compliance + 0.15 * progress / len(play) + 0.1 * efficiency + 0.05 * form, 4)

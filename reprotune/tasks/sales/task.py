@@ -51,12 +51,14 @@ class Selling(Episode):
         """A turn's credit is its shortfall from the best turn, so that a longer episode never gathers more."""
         sale, right = self.sale, self.sale.decided_rightly
         parts = {"right": right, "violations": len(sale.violations), "closed": right and not sale.prospect.lacks}
+        credit = [reward - BEST_TURN for reward in [*sale.rewards, *[-0.2] * (not sale.over)]]
+        credit[-1] -= 0.2 * (sale.decided and not right)
         return {
             "actions": sale.actions,
             "completed": sale.decided,
             "return": sale.total(),
             "parts": {name: float(value) for name, value in parts.items()},
-            "credit": [round(reward - BEST_TURN, 2) for reward in [*sale.rewards, *[-0.2] * (not sale.over)]],
+            "credit": [round(value, 2) for value in credit],
         }
 
 

@@ -1,0 +1,3 @@
+# What `reprotune init --data` changes.
+grpo:
+  curriculum: []
