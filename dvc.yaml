@@ -109,6 +109,7 @@ stages:
       - task
       - stages/grpo.py
       - reprotune/training/grpo.py
+      - reprotune/training/sft.py
       - reprotune/training/advantages.py
       - reprotune/training/diagnosis.py
       - reprotune/intervals.py

@@ -27,7 +27,7 @@ model:
 lora:
   rank: 16 # 0 trains all weights instead, in float32
   alpha: 32
-  dropout: 0.0 # in SFT only
+  dropout: 0.0 # in SFT and rehearsal only
   targets: all-linear # or a list, such as [q_proj, v_proj]
 
 sft:
@@ -66,6 +66,7 @@ grpo:
   updates_per_batch: 1
   refill_rounds: 0 # how often a step may draw new prompts to replace groups whose rewards are all equal
   kl_weight: 0.0 # of the penalty for leaving the saved SFT state
+  rehearsal: 0.0 # weight of SFT's loss on a few demonstrations at each step, which keeps what they teach
   kl_warning: 0.2 # KL per token above which the run warns
   curriculum_window: 512 # how many of a phase's last episodes its figures rest on
   curriculum: [] # phases, such as [{mix: {easy: 1}, steps: 20, until_above: {reward: 0.8}}, {mix: {easy: 1, hard: 3}}]

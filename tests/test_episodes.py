@@ -105,6 +105,16 @@ def test_grpo_learns_what_sft_was_not_shown(thrice, share):
     assert (steps[0]["distinct_sequences"] > 3, steps[-1]["turns"], steps[-1]["completed"]) == (True, 3, 1)
 
 
+def test_rehearsal_keeps_what_the_demonstrations_teach_against_the_reward(thrice):
+    def last_rewards(weight):
+        method = thrice.method(thrice.state, grpo={"rehearsal": weight, "group_size": 8})
+        steps = [method.update(step, Adam(2e-3)) for step in range(15)]
+        assert ("rehearsal_loss" in steps[-1]) == bool(weight)
+        return fmean(row["reward"] for row in steps[-5:])
+
+    assert last_rewards(20.0) < 2.2 < 2.6 < last_rewards(0.0)
+
+
 def test_a_turn_is_credited_with_what_follows_it_against_the_group_at_that_turn():
     credits = [[0, 0, 4], [0, 2], [3, 0, 0]]
     assert turn_advantages(credits, 0.0, False) == [

@@ -51,3 +51,14 @@ def test_each_tasks_params_open_with_what_was_inferred(stored):
     assert released == settled(params["classify"].task, stored / "classify")
     assert (released.text_column, released.labels[1]) == ("message", "Billing")
     assert Findings.restored(read_versioned(stored / "reasoning/findings.json")).reward_gain.rows == 200
+
+
+def test_what_episodes_store_opens(stored):
+    names = ["sales", "budget-router", "environment"]
+    params = [load_params(stored / name / "params.yaml") for name in names]
+    assert [found.task.name for found in params] == names
+    assert params[0].grpo.curriculum[-1].back_below == {"reward": 0.5}
+    [episode] = read_evaluations(stored / "budget-router/predictions.json")["test"].predictions
+    assert (episode.asked, len(episode.reply.splitlines())) == ("110c 20 left", 39)
+    findings = Findings.restored(read_versioned(stored / "budget-router/findings.json"))
+    assert findings.baseline_metrics["heuristic"]["exhausted"] == 0

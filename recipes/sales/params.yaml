@@ -2,7 +2,7 @@ task:
   name: sales
   turns: many # whole conversations, or one: a single turn behind a summary of the sale so far
   demonstrated_levels: [1, 2, 3, 4] # SFT learns these, and GRPO plays all
-  noise: 0.3 # the share of demonstrated actions that are random, so that GRPO has something to try
+  noise: 0.05 # the share of demonstrated actions that are random, so that GRPO has something to try
 
 data:
   path: data/prospects.py
@@ -10,26 +10,23 @@ data:
   test_share: 0.1
 
 sft:
-  epochs: 4
+  epochs: 0.5
   batch_size: 8
-  lr: 5.0e-4
-  decay: none
-  validate_every: 20
+  lr: 1.0e-3
+  decay: linear
+  validate_every: 52
   validation_rows: 32
-  patience: 2
 
 grpo:
-  steps: 30
+  steps: 6
   prompts_per_step: 8
   group_size: 4
   max_new_tokens: 24
   turn_credit: 1.0
   discount: 0.0
-  lr: 1.5e-4
-  scale_advantages: false
-  kl_weight: 0.06
+  lr: 1.0e-4
   kl_warning: 2.0
-  validate_every: 10
+  validate_every: 6
   validation_rows: 64
   curriculum_window: 64
   curriculum:

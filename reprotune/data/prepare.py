@@ -80,6 +80,8 @@ class Prepared:
             check_phases(params.grpo.curriculum, self.task, *self.seen.values())
         if self.task.max_turns:
             try_out(self.task, Example(**json.loads(next(self._lines("train")))))
+        if params.grpo.rehearsal and not self.answered["train"]:
+            raise UserError("No training row has an answer to rehearse. Set grpo.rehearsal to 0.")
         if not self.answered["train"] and params.sft.steps != 0 and (params.sft.steps or params.grpo.steps == 0):
             raise UserError(
                 "No training row has an answer for SFT to learn. Set task.answer_column or, for a GRPO-only run, "

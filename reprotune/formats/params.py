@@ -86,6 +86,7 @@ class GrpoParams(TrainingParams):
     updates_per_batch: PositiveInt = 1
     refill_rounds: NonNegativeInt = 0
     kl_weight: NonNegativeFloat = 0.0
+    rehearsal: NonNegativeFloat = 0.0
     kl_warning: PositiveFloat = 0.2
     curriculum: list[Phase] = []
     curriculum_window: PositiveInt = 512

@@ -9,7 +9,7 @@ import math
 import shutil
 from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
-from itertools import islice
+from itertools import chain, islice
 from pathlib import Path
 from statistics import fmean
 
@@ -20,6 +20,7 @@ from reprotune.formats.params import GrpoParams
 from reprotune.formats.predictions import mean_score
 from reprotune.formats.storage import Row, seed_of, write_versioned
 from reprotune.intervals import paired_interval, verdict
+from reprotune.model.chat import Turn
 from reprotune.model.setup import Setup
 from reprotune.rollouts import Player, Rollout, playable
 from reprotune.running.job import Job
@@ -30,6 +31,7 @@ from reprotune.training import schedule
 from reprotune.training.advantages import advantages_of, is_useful, with_kl_penalty
 from reprotune.training.diagnosis import likely_causes, reward_trend, rollout_figures
 from reprotune.training.loop import History, Loop, Validation
+from reprotune.training.sft import imitate
 
 Group = list[Rollout]
 _GROUPS_PER_KL_PROBE = 4  # without a penalty, KL is only watched, and a quarter of the groups is enough for that
@@ -53,6 +55,7 @@ class Grpo:
     def __post_init__(self) -> None:
         phases, window = self.options.curriculum, self.options.curriculum_window
         self._curriculum = Curriculum(phases, window, self.player.task, self.train, self.state) if phases else None
+        self._demonstrated = [row for row in self.train if self.options.rehearsal and row.demonstrates]
 
     def update(self, step: int, adam: Adam) -> Row:
         backend, options = self.player.backend, self.options
@@ -66,10 +69,14 @@ class Grpo:
             episodes = [(rollout.transcript.example, rollout.grade) for group in first_round for rollout in group]
             if news := self._curriculum.observe(episodes):
                 self.monitor.say(f"step {step + 1}: {news}")
-        for update in range(options.updates_per_batch if data else 0):
-            logprobs, norm = backend.forward_backward(data, loss), backend.step(adam)
-            if update == 0 or not math.isfinite(norm):
-                figures |= {"grad_norm": norm, "sampler_gap": fmean(map(abs, _log_ratios(data, logprobs)))}
+        rehearsed = self._rehearsed(step)
+        for update in range(options.updates_per_batch if data or rehearsed else 0):
+            gaps = list(map(abs, _log_ratios(data, backend.forward_backward(data, loss))))
+            found = {"sampler_gap": fmean(gaps)} if gaps else {}
+            if rehearsed:
+                found["rehearsal_loss"] = imitate(backend, rehearsed, options.rehearsal, seed_of(self.seed, step))
+            if not math.isfinite(norm := backend.step(adam)) or update == 0:
+                figures |= {"grad_norm": norm, **found}
         if kl > options.kl_warning and not self._warned:
             self._warned = True
             self.monitor.say(
@@ -83,7 +90,7 @@ class Grpo:
         return figures | {
             "prompt_tokens": sum(len(turn.prompt) for turn in turns),
             "sampled_tokens": sum(len(turn.reply) for turn in turns),
-            "trained_tokens": options.updates_per_batch * sum(len(datum.reply) for datum in data),
+            "trained_tokens": options.updates_per_batch * sum(len(datum.reply) for datum in chain(data, rehearsed)),
         }
 
     def _collect(self, step: int) -> tuple[list[Group], list[Group]]:
@@ -102,6 +109,15 @@ class Grpo:
             if not flat:
                 break
         return (useful + flat if options.refill_rounds else played), played
+
+    def _rehearsed(self, step: int) -> list[Turn]:
+        """The turns of as many demonstrations as the step has prompts."""
+        if not self._demonstrated:
+            return []
+        chat, size = self.player.chat, self.options.prompts_per_step
+        rows = schedule.batch(seed_of(self.seed, "rehearsal"), step, len(self._demonstrated), size)
+        turns = [turn for row in rows for turn in chat.turns(self._demonstrated[row].messages)]
+        return [turn for turn in turns if len(turn.prompt) + len(turn.reply) <= chat.max_tokens]
 
     def _draw(self, step: int, seed: int) -> list[Example]:
         size = self.options.prompts_per_step

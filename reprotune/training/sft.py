@@ -37,14 +37,11 @@ class Sft:
     def update(self, step: int, adam: Adam) -> Row:
         rows = schedule.batch(seed_of(self.seed, "sft"), step, len(self.train), self.options.batch_size)
         turns = [turn for row in rows for turn in self.train[row]]
-        tokens = sum(len(turn.reply) for turn in turns)
-        data = [Datum(turn.prompt, turn.reply, [1 / tokens] * len(turn.reply)) for turn in turns]
-        logprobs = self.backend.forward_backward(data, Loss(seed=seed_of(self.seed, "dropout", step)))
         return {
-            "loss": _mean_loss(logprobs),
+            "loss": imitate(self.backend, turns, 1.0, seed_of(self.seed, "dropout", step)),
             "grad_norm": self.backend.step(adam),
             "prompt_tokens": sum(len(turn.prompt) for turn in turns),
-            "trained_tokens": tokens,
+            "trained_tokens": sum(len(turn.reply) for turn in turns),
         }
 
     def validate(self) -> Validation:
@@ -67,6 +64,13 @@ class Sft:
             return "No trained step has been validated yet."
         first, best = (history.validation_at(step)["validation_loss"] for step in (0, history.best_step))
         return f"Validation loss went from {first:.4g} to {best:.4g}, at step {history.best_step}."
+
+
+def imitate(backend: Backend, turns: Sequence[Turn], weight: float, seed: int) -> float:
+    """Add `weight` times the gradient of the mean loss over the replies' tokens, and return that loss."""
+    tokens = sum(len(turn.reply) for turn in turns)
+    data = [Datum(turn.prompt, turn.reply, [weight / tokens] * len(turn.reply)) for turn in turns]
+    return _mean_loss(backend.forward_backward(data, Loss(seed=seed)))
 
 
 def _mean_loss(logprobs: list[list[float]]) -> float:

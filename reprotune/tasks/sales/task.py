@@ -52,7 +52,6 @@ class Selling(Episode):
         sale, right = self.sale, self.sale.decided_rightly
         parts = {"right": right, "violations": len(sale.violations), "closed": right and not sale.prospect.lacks}
         credit = [reward - BEST_TURN for reward in [*sale.rewards, *[-0.2] * (not sale.over)]]
-        credit[-1] -= 0.2 * (sale.decided and not right)
         return {
             "actions": sale.actions,
             "completed": sale.decided,
