@@ -27,7 +27,7 @@ $(BIN)/python:
 	$(BIN)/python -m pip install --quiet --constraint requirements.lock --editable .
 	touch $@
 
-# openenv asks for gradio, which its client does not use and which would hold five locked libraries back.
+# openenv asks for gradio, which its client does not use and which would hold tomlkit back.
 .venv/installed-dev: pyproject.toml requirements.lock | $(BIN)/python
 	$(BIN)/python -m pip install --quiet --constraint requirements.lock --editable '.[dev]'
 	$(BIN)/python -m pip install --quiet --constraint requirements.lock --no-deps openenv

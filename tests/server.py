@@ -78,10 +78,16 @@ KINDS["mcp"] = (Adding, CallToolAction, CallToolObservation)
 
 
 @contextmanager
-def serve(kind, sessions=32, port=0):
+def serve(kind, sessions=32, port=0, token=None):
     with socket.create_server(("127.0.0.1", port)) as listening:
         app = create_fastapi_app(*KINDS[kind], max_concurrent_envs=sessions)
-        server = uvicorn.Server(uvicorn.Config(app, log_level="critical", timeout_graceful_shutdown=1))
+
+        async def guarded(scope, receive, send):
+            if token and scope["type"] != "lifespan":
+                assert dict(scope["headers"]).get(b"authorization") == f"Bearer {token}".encode()
+            await app(scope, receive, send)
+
+        server = uvicorn.Server(uvicorn.Config(guarded, log_level="critical", timeout_graceful_shutdown=1))
         thread = threading.Thread(target=server.run, args=([listening],), daemon=True)
         url = f"http://127.0.0.1:{listening.getsockname()[1]}"
         thread.start()

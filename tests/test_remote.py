@@ -62,6 +62,15 @@ def test_an_episode_never_goes_on_in_a_restarted_server(tmp_path):
         opened(tmp_path, url)
 
 
+def test_the_token_goes_with_every_request(tmp_path, monkeypatch):
+    with serve("text", token="made-up-token") as url:
+        monkeypatch.setenv("OPENENV_TOKEN", "another-token")
+        with pytest.raises(UserError, match="failed"):
+            opened(tmp_path, url)
+        monkeypatch.setenv("OPENENV_TOKEN", "made-up-token")
+        assert opened(tmp_path, url)[1][0]["content"] == "Say hi7."
+
+
 def test_a_url_may_not_hold_a_password():
     with pytest.raises(UserError, match="OPENENV_TOKEN") as refusal:
         parse_params({"task": {"name": "environment", "environment": "http://me:hunter22@127.0.0.1"}}, "params")

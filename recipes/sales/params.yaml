@@ -36,4 +36,5 @@ grpo:
     - {mix: {1: 10, 2: 30, 3: 40, 4: 20}, back_below: {reward: 0.5}, min_steps: 2}
 
 evaluate:
+  max_rows: 100
   max_new_tokens: 24

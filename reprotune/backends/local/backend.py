@@ -96,10 +96,9 @@ class LocalBackend:
 
     @contextmanager
     def _sampler(self, sampling: Sampling, remembers: bool) -> Iterator[Sampler]:
-        # On a GPU merging saves only kernel launches, which a graph already does for all but a conversation's turns.
-        merges = bool(self._weights) and sampling.temperature > 0 and (remembers or self._network.device.type == "cpu")
+        is_rollout = bool(self._weights) and sampling.temperature > 0
         sample = sampler.Sampler(self._network, sampling, self._budget, self.packed, remembers)
-        with self._explaining_memory(remembers), merged(self._network) if merges else nullcontext():
+        with self._explaining_memory(remembers), merged(self._network) if is_rollout else nullcontext():
             yield torch.inference_mode()(sample.__call__)
 
     @contextmanager

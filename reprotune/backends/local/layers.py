@@ -23,12 +23,12 @@ def accelerate(model: nn.Module) -> None:
 
 @contextmanager
 def merged(model: Any) -> Iterator[None]:
-    """Run each LoRA layer as one product, on a CPU with weights laid out in advance. That halves a decoding step.
+    """On a CPU, run each LoRA layer as one product with weights laid out in advance, which halves a decoding step.
 
     Merging rounds the update to the model's dtype. That suits rollouts, whose loss corrects for the sampler.
     """
     layers = [module for module in model.modules() if _is_plain_lora(module)]
-    if sum(layer.base_layer.weight.nbytes for layer in layers) > _MERGE_UP_TO:
+    if model.device.type != "cpu" or sum(layer.base_layer.weight.nbytes for layer in layers) > _MERGE_UP_TO:
         layers = []
     try:
         for layer in layers:
@@ -42,8 +42,9 @@ def merged(model: Any) -> Iterator[None]:
 
 def _frozen_linear(weight: Tensor, bias: Tensor | None) -> Any:
     onednn = torch.ops.mkldnn
-    fits = weight.is_cpu and weight.dtype == torch.bfloat16 and torch.backends.mkldnn.is_available()
-    if not (fits and onednn._is_mkldnn_bf16_supported()):
+    if weight.dtype != torch.bfloat16 or not (
+        torch.backends.mkldnn.is_available() and onednn._is_mkldnn_bf16_supported()
+    ):
         return lambda x: functional.linear(x, weight, bias)
     packed = onednn._reorder_linear_weight(weight, 32)
     return lambda x: onednn._linear_pointwise.default(x, packed, bias, "none", [], "")

@@ -88,7 +88,7 @@ grpo:
 
 evaluate:
   splits: [validation, test] # use [validation] while you search, and add test for the final figure
-  max_rows: null # of each split; null scores all
+  max_rows: 100 # of each split; null scores all
   max_new_tokens: 24 # as in grpo
   temperature: 0.0 # 0 is greedy
   top_p: 1.0
