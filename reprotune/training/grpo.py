@@ -9,7 +9,7 @@ import math
 import shutil
 from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
-from itertools import chain, islice
+from itertools import islice
 from pathlib import Path
 from statistics import fmean
 
@@ -87,10 +87,11 @@ class Grpo:
         if self.player.task.max_turns:
             self.monitor.keep(step + 1, [rollout.record() for group in played for rollout in group])
         turns = [turn for group in played for rollout in group for turn in rollout.turns]
+        trained = sum(len(datum.reply) for datum in data) + sum(len(turn.reply) for turn in rehearsed)
         return figures | {
             "prompt_tokens": sum(len(turn.prompt) for turn in turns),
             "sampled_tokens": sum(len(turn.reply) for turn in turns),
-            "trained_tokens": options.updates_per_batch * sum(len(datum.reply) for datum in chain(data, rehearsed)),
+            "trained_tokens": options.updates_per_batch * trained,
         }
 
     def _collect(self, step: int) -> tuple[list[Group], list[Group]]:
