@@ -5,7 +5,6 @@ from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack
 from dataclasses import dataclass, field
-from functools import partial
 from itertools import islice
 
 from reprotune import UserError
@@ -93,7 +92,7 @@ class Player:
             if self.task.max_turns:
                 sample, at_once = stack.enter_context(self.backend.conversing(sampling)), self.at_once
             else:
-                sample, at_once = partial(self.backend.sample, sampling=sampling), len(games)
+                sample, at_once = lambda requests: self.backend.sample(requests, sampling), len(games)
             while live := list(islice((game for game in games if not game.over), at_once)):
                 list(each(_Game.start, [game for game in live if not game.messages]))
                 list(each(_Game.respond, self._reply(live, sample, sampling)))
