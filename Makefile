@@ -2,7 +2,7 @@ PYTHON ?= python3
 export PATH := $(CURDIR)/.venv/bin:$(PATH)
 BIN := .venv/bin
 
-.PHONY: run test bench kills
+.PHONY: run test bench kills skyrl
 
 run: .venv/installed
 	$(BIN)/dvc repro
@@ -19,6 +19,13 @@ bench: .venv/installed-dev
 
 kills: .venv/installed-dev
 	$(BIN)/python -m tests.kills 50
+
+skyrl: .venv/installed-dev .venv/skyrl/installed
+	$(BIN)/pytest -s tests/skyrl/test_skyrl.py
+
+.venv/skyrl/installed: tests/skyrl/install.sh
+	tests/skyrl/install.sh .venv/skyrl
+	touch $@
 
 $(BIN)/python:
 	$(PYTHON) -m venv .venv

@@ -1,6 +1,6 @@
 # Try a change with `dvc exp run -S grpo.lr=1e-5`. Check this file with `reprotune check`.
 seed: 0 # of weights, row order and sampling; the split does not depend on it
-backend: local
+backend: local # local, tinker or trl
 
 task:
   name: memory-routing
@@ -18,6 +18,7 @@ model:
   revision: 12fd25f77366fa6b3b4b768ec3050bf629380bac # a commit, so that the model cannot change unnoticed
   path: models/start # a folder with a local model (which replaces name) or an adapter to start from
   dtype: auto # auto (bfloat16 where the hardware has it), bfloat16 or float32
+  quantize: null # 4bit loads the frozen weights in NF4; a checkpoint that is already in 4 bits needs nothing
   chat_template: null # null for the model's own; plain for a base model; or Jinja text
   template_args: {} # such as {enable_thinking: false}
   max_tokens: 2048 # of prompt and reply; longer rows are left out, never cut
@@ -44,6 +45,7 @@ sft:
   validate_every: 66 # steps
   validation_rows: 200 # at most
   patience: 3 # stop after this many validations with no new best; null never stops early
+  trl: {} # with backend trl, options of its SFTConfig, such as {optim: adamw_8bit}
 
 save_state:
   choose: best # the SFT checkpoint with the lowest validation loss, or last
@@ -80,6 +82,7 @@ grpo:
   validate_every: 6 # the step with the best greedy validation score is kept
   validation_rows: 200
   patience: null
+  trl: {} # the same for GRPOConfig, such as {use_vllm: true}
 
 evaluate:
   splits: [validation, test] # use [validation] while you search, and add test for the final figure
@@ -106,8 +109,12 @@ push:
 runtime: # changing these reruns nothing, and a stopped run goes on under the new values
   device: auto # auto, cpu, cuda, cuda:N or mps
   micro_batch_tokens: null # lower it if memory runs out; null is 1024, or up to 8192 on CUDA
+  gradient_checkpointing: false # true computes each layer twice, and keeps far less for the backward pass
   episodes_at_once: 32 # of many turns; raise it on a GPU, and lower it for memory or a server with few sessions
   environment_seconds: 60 # how long to wait for a remote environment's answer
   checkpoint_seconds: 30 # a checkpoint is taken when either of these has passed
   checkpoint_steps: 100
   trackers: [] # wandb, tensorboard
+  accelerate_config: null # with backend trl, a file from `accelerate config`; null is Accelerate's default
+  token_budget: null # with backend tinker, a stage stops once it has used this many tokens
+  tinker_seconds: 1800 # how long to wait for any one of its answers

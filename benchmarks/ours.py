@@ -24,7 +24,7 @@ def run(work: Workload, steps: int, tick: Callable[[], None], settings: dict[str
     model = ModelParams(path=MODEL) if Path(MODEL).is_dir() else ModelParams(name=MODEL)
     params = Params(model=model, lora=LoraParams(rank=RANK, alpha=ALPHA))
     setup = Setup.open(params)
-    backend = open_backend(params, setup.source, None, train=True)
+    backend = open_backend(params, setup.source, None, "grpo" if work.group_size else "sft")
     rows = examples(work, work.rows * steps)
     if work.group_size:
         backend.freeze_reference()

@@ -6,6 +6,7 @@ from contextlib import closing
 from statistics import fmean
 
 from reprotune import UserError
+from reprotune.backends import check_backend
 from reprotune.data.prepare import prepare
 from reprotune.formats.examples import Example, Message, Split, is_demonstration
 from reprotune.formats.params import Params
@@ -39,6 +40,8 @@ def check(params: Params) -> Iterator[str]:
     else:
         yield _rewards(setup, task, [row for row in answered if row.answer][:32] or train[:32])
     yield "Model: {name} at {revision}.".format(**setup.origin["base"])
+    check_backend(params, setup.source)
+    yield f"Back end: {params.backend} can take this run."
     yield from _training_tokens(setup, task, train, answered)
     splits: list[Split] = list(params.evaluate.splits)
     rows = [row for split in splits for row in prepared.examples(split)[: params.evaluate.max_rows]]
@@ -60,7 +63,7 @@ def _credentials(params: Params) -> str:
     check_trackers(params)
     require_hub_token(params.push)
     if not params.push.repos:
-        return "Credentials: none needed, since push.repos is empty."
+        return "Credentials: none needed for the Hub, since push.repos is empty."
     from huggingface_hub import whoami
 
     try:

@@ -32,7 +32,10 @@ def init(
     folder: Annotated[Path, Argument(help="A new or empty folder.")],
     recipe: Annotated[
         str,
-        Option(help="memory-routing, classify, custom, calibration, reasoning, sales, budget-router or environment."),
+        Option(
+            help="memory-routing, memory-routing-8b, classify, custom, calibration, reasoning, sales, budget-router "
+            "or environment."
+        ),
     ] = "memory-routing",
     data: Annotated[Path | None, Option(help="Your file, or folder of splits, in place of the recipe's rows.")] = None,
     reward: Annotated[Path | None, Option(help="Your Python file of reward functions.")] = None,

@@ -46,9 +46,9 @@ def evaluate(setup: Setup, prepared: Path, adapter: Path | None, job: Job) -> di
             raise UserError(
                 f"There are no {split} rows. Raise data.{split}_share, or take {split} out of evaluate.splits."
             )
-    backend = open_backend(params, setup.source, adapter or setup.source.adapter)
-    player = Player(backend, setup.chat, task, params.runtime.episodes_at_once)
-    found = _predict(player, list(splits.values()), options, params.seed, job)
+    with open_backend(params, setup.source, adapter or setup.source.adapter, spend=job.tokens.spend) as backend:
+        player = Player(backend, setup.chat, task, params.runtime.episodes_at_once)
+        found = _predict(player, list(splits.values()), options, params.seed, job)
     return {split: _summarize(task, rows, found, options.pass_at) for split, rows in splits.items()}
 
 
@@ -66,6 +66,7 @@ def _predict(
 
     job.monitor.begin(len(done), len(examples))
     for start in range(len(done), len(examples), ROWS_AT_ONCE):
+        job.require_budget()
         batch = examples[start : start + ROWS_AT_ONCE]
         rollouts = [rollout for [rollout] in player.play(batch, 1, sampling, seed)]
         again, warm = (

@@ -1,6 +1,8 @@
 """How commands end: a mistake gives one message and a non-zero exit, and only a bug gives a traceback."""
 
+import atexit
 import errno
+import gc
 import os
 import re
 import sys
@@ -20,6 +22,10 @@ def without_secrets(text: str) -> str:
 
 @contextmanager
 def plain_errors() -> Iterator[None]:
+    """Around a whole command."""
+    # torch and transformers make a million lasting objects, and searching them costs seconds at import and at exit.
+    gc.set_threshold(50_000, 20, 20)
+    atexit.register(gc.freeze)
     try:
         yield
     except UserError as error:

@@ -11,7 +11,6 @@ def run(params: Params, model: str) -> None:
     with job(params, "evaluate", model) as running:
         splits = evaluate(Setup.open(params), project.PREPARED, project.ADAPTERS[model], running)
     write_evaluations(project.predictions(model), splits)
-    write_json(
-        project.METRICS / "evaluate" / f"{model}.json", {split: found.figures() for split, found in splits.items()}
-    )
+    figures = {split: found.figures() for split, found in splits.items()}
+    write_json(project.METRICS / "evaluate" / f"{model}.json", {**figures, **running.tokens.figures()})
     print(f"{model}: " + ", ".join(f"{found.score:.3f} on {split}" for split, found in splits.items()))

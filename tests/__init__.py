@@ -11,9 +11,13 @@ os.environ.update(
     WANDB_MODE="offline",
     WANDB_BASE_URL="http://127.0.0.1:9",
     WANDB_ERROR_REPORTING="false",
+    TINKER_BASE_URL="http://127.0.0.1:9",
+    TINKER_TELEMETRY="0",
     DVC_NO_ANALYTICS="1",
     OMP_NUM_THREADS="1",
     HF_HOME=tempfile.mkdtemp(prefix="reprotune-tests-"),
 )
 for name in ("HF_TOKEN", "HF_TOKEN_PATH", "HUGGING_FACE_HUB_TOKEN", "WANDB_API_KEY"):
+    os.environ.pop(name, None)
+for name in ("TINKER_API_KEY", "TINKER_CREDENTIAL_CMD"):
     os.environ.pop(name, None)

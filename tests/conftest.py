@@ -32,6 +32,7 @@ def trained(tmp_path_factory, llama):
 def hub(monkeypatch, tmp_path):
     """The loopback Hub, for this process and the commands that it starts."""
     from huggingface_hub import constants, hf_api
+    from transformers.utils import hub as of_transformers
 
     with serve() as server:
         monkeypatch.setenv("HF_ENDPOINT", server.url)
@@ -43,4 +44,5 @@ def hub(monkeypatch, tmp_path):
         )
         monkeypatch.setattr(constants, "ENDPOINT", server.url)
         monkeypatch.setattr(hf_api.api, "endpoint", server.url)
+        monkeypatch.setattr(of_transformers.hf_api(), "endpoint", server.url)
         yield server

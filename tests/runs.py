@@ -4,6 +4,7 @@ import io
 import shutil
 
 import torch
+from safetensors.torch import load
 
 from reprotune.backends import open_backend
 from reprotune.data.prepare import prepare
@@ -44,7 +45,7 @@ def params_for(model_folder, **changes):
 def backend_for(model_folder, adapter=None, **changes):
     """A trainable back end. A new adapter gets non-zero weights, so that every gradient is non-zero too."""
     params = params_for(model_folder, **changes)
-    backend = open_backend(params, Setup.open(params).source, adapter, train=True)
+    backend = open_backend(params, Setup.open(params).source, adapter, "sft")
     random = torch.Generator().manual_seed(1)
     for name, weight in backend.model.named_parameters():
         if "lora_B" in name and not adapter:
@@ -62,6 +63,10 @@ def take_gradient(model):
 def distance(found, expected):
     assert expected.norm() > 0
     return float((found - expected).norm() / expected.norm())
+
+
+def adapter_vector(folder):
+    return torch.cat([weight.flatten() for _, weight in sorted(load(adapter_bytes(folder)).items())])
 
 
 def adapter_bytes(folder):

@@ -39,7 +39,7 @@ def test_each_recipe_is_committed_whole_and_its_rows_fit_its_params(tmp_path, mo
     assert "clip_norm: 1.0 # of the gradient" in Path("params.yaml").read_text()
     prepared = prepare(open_task(params), params.data, ["validation", "test"])
     prepared.require_fit(params)
-    assert (params.task.name, len(prepared.splits["train"]) > 300) == (recipe, True)
+    assert (params.task.name, len(prepared.splits["train"]) > 300) == (recipe.removesuffix("-8b"), True)
 
 
 @pytest.mark.parametrize(

@@ -4,10 +4,10 @@ It has the shape of a hosted training service.
 """
 
 from collections.abc import Callable, Sequence
-from contextlib import AbstractContextManager
+from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Literal, Protocol
+from typing import Literal, Protocol, Self
 
 
 @dataclass(frozen=True)
@@ -44,7 +44,7 @@ class Adam:
 
 @dataclass(frozen=True)
 class Request:
-    """One sample. Its own `seed` decides its luck, whatever else is in the batch."""
+    """One sample. On the local back end its own `seed` decides its luck, whatever else is in the batch."""
 
     prompt: Sequence[int]
     seed: int = 0
@@ -69,32 +69,56 @@ class Sample:
 
 
 Sampler = Callable[[Sequence[Request]], list[Sample]]
+Logprobs = list[list[float]]  # of each datum's reply
+Batch = tuple[Sequence[Datum], Loss]
+Stage = Literal["sft", "grpo"]
+Spend = Callable[[Literal["prefill", "sampled", "trained"], int], None]  # counts the tokens that a service bills
 
 
 class Backend(Protocol):
+    """Back ends inherit from it, for the defaults of one that keeps nothing elsewhere. Use one in a `with`."""
+
     def sample(self, requests: Sequence[Request], sampling: Sampling) -> list[Sample]:
         """One sample per request, in order. Equal prompts share their work."""
 
     def conversing(self, sampling: Sampling) -> AbstractContextManager[Sampler]:
-        """`sample` for turn after turn: what a prompt shares with one of the call before is not computed again."""
+        """`sample` for turn after turn. What a prompt shares with one of the call before may be kept in a cache."""
+        return nullcontext(lambda requests: self.sample(requests, sampling))
 
-    def logprobs(self, data: Sequence[Datum], temperature: float = 1.0, reference: bool = False) -> list[list[float]]:
+    def logprobs(self, data: Sequence[Datum], temperature: float = 1.0, reference: bool = False) -> Logprobs:
         """Score replies, leaving gradients, weights and random streams alone."""
 
-    def forward_backward(self, data: Sequence[Datum], loss: Loss) -> list[list[float]]:
-        """Add the loss's gradient to what `step` will apply, and return the replies' log-probs."""
+    def update(self, batches: Sequence[Batch], adam: Adam) -> tuple[list[Logprobs], float | None]:
+        """Take one step on the sum of the batches' losses.
 
-    def step(self, adam: Adam) -> float:
-        """Apply and clear the gradient, and return its norm before clipping. A non-finite one is not applied."""
+        Returns each batch's log-probs before it, and the gradient's norm before clipping, if the back end tells it.
+        """
 
     def freeze_reference(self) -> None:
-        """Make today's weights the ones that `logprobs(reference=True)` uses."""
+        """Make the weights that it was opened with the ones that `logprobs(reference=True)` uses."""
 
-    def export(self, folder: Path) -> None:
-        """Write the weights as a PEFT adapter or, where all of them train, as a transformers model."""
+    def export(self, folder: Path) -> str | None:
+        """Write the weights as a PEFT adapter or, where all of them train, as a transformers model.
 
-    def save(self, folder: Path) -> None:
-        """Write what `export` does, and the optimiser's state."""
+        A service keeps them for a while too, and returns where.
+        """
+
+    def save(self, folder: Path) -> str | None:
+        """As `export`, with the optimiser's state. A service writes no file."""
 
     def load(self, folder: Path) -> None:
-        """Go on from what `save` wrote."""
+        """Go on from what `save` wrote. Comes before any other work but `freeze_reference`."""
+
+    def holds(self, folder: Path) -> bool:
+        """Whether a service still has the weights that the folder's manifest points to."""
+        return True
+
+    def keep(self, folder: Path) -> None:
+        """Have a service keep those weights for good."""
+        return
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, kind: type[BaseException] | None, *_: object) -> None:
+        return

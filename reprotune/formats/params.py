@@ -12,6 +12,7 @@ from ruamel.yaml import YAML
 from ruamel.yaml.error import YAMLError
 
 from reprotune import UserError
+from reprotune.formats.support import unsupported
 from reprotune.formats.task_params import MemoryRoutingParams, Phase, Section, Share, TaskParams
 
 TopP = Annotated[float, Field(gt=0, le=1)]
@@ -31,6 +32,7 @@ class ModelParams(Section):
     revision: str = "main"
     path: str = "models/start"
     dtype: Literal["auto", "bfloat16", "float32"] = "auto"
+    quantize: Literal["4bit"] | None = None
     chat_template: str | None = None
     template_args: dict[str, Any] = {}
     max_tokens: PositiveInt = 2048
@@ -60,6 +62,7 @@ class TrainingParams(Section):
     validate_every: PositiveInt = 20
     validation_rows: PositiveInt = 200
     patience: PositiveInt | None = None
+    trl: dict[str, Any] = {}
 
 
 class SftParams(TrainingParams):
@@ -121,16 +124,20 @@ class PushParams(Section):
 class RuntimeParams(Section):
     device: Annotated[str, Field(pattern=r"^(auto|cpu|mps|cuda(:\d+)?)$")] = "auto"
     micro_batch_tokens: PositiveInt | None = None
+    gradient_checkpointing: bool = False
     episodes_at_once: PositiveInt = 32
     environment_seconds: PositiveFloat = 60
     checkpoint_seconds: NonNegativeFloat = 30
     checkpoint_steps: PositiveInt = 100
     trackers: list[Literal["wandb", "tensorboard"]] = []
+    accelerate_config: str | None = None
+    token_budget: PositiveInt | None = None
+    tinker_seconds: PositiveFloat = 1800
 
 
 class Params(Section):
     seed: NonNegativeInt = 0
-    backend: Literal["local"] = "local"
+    backend: Literal["local", "tinker", "trl"] = "local"
     task: TaskParams = MemoryRoutingParams()
     data: DataParams = DataParams()
     model: ModelParams = ModelParams()
@@ -162,7 +169,7 @@ def load_params(path: Path) -> Params:
 def parse_params(content: Any, name: str) -> Params:
     try:
         params = Params.model_validate(content)
-        problems = list(_conflicts(params))
+        problems = [*_conflicts(params), *unsupported(params)]
     except PydanticError as error:
         problems = list(dict.fromkeys(map(_explain, error.errors())))
     if problems:
@@ -175,6 +182,8 @@ def _conflicts(params: Params) -> Iterator[str]:
         yield "evaluate.splits must include validation, on which the released model is chosen."
     if params.lora.rank == 0 and params.model.dtype == "bfloat16":
         yield "lora.rank 0 trains all weights, whose small updates bfloat16 would round away. Set model.dtype to auto."
+    if params.lora.rank == 0 and params.model.quantize:
+        yield "lora.rank 0 trains all weights, which 4 bits cannot do. Raise it, or set model.quantize to null."
     if params.lora.rank == 0 and params.release.merge:
         yield "lora.rank 0 releases a whole model, so there is nothing to merge. Set release.merge to false."
     if params.task.name == "budget-router" and params.task.actions == "tools":

@@ -14,6 +14,7 @@ from reprotune.model.chat import Chat
 from reprotune.model.source import Source, resolve
 
 MANIFEST = "manifest.json"
+_ORIGIN = {"base": "base model", "quantize": "model.quantize", "template": "chat template or tokenizer"}
 
 
 @dataclass(frozen=True)
@@ -30,7 +31,8 @@ class Setup:
     @cached_property
     def origin(self) -> Row:
         """What an adapter's weights mean nothing without."""
-        return {"base": self.source.identity(), "template": self.chat.fingerprint(), "backend": self.params.backend}
+        weights = {"base": self.source.identity(), "quantize": self.params.model.quantize}
+        return {**weights, "template": self.chat.fingerprint(), "backend": self.params.backend}
 
     def sized(self, train: Iterable[Example]) -> "Setup":
         """With each `max_new_tokens` of 0 set by the data: a limit below its answers would teach GRPO brevity."""
@@ -43,17 +45,17 @@ class Setup:
         changed = {name: sections[name].model_copy(update={"max_new_tokens": limit}) for name in unset}
         return replace(self, params=self.params.model_copy(update=changed))
 
-    def stamp(self, adapter: Path, stage: str, step: int) -> None:
+    def stamp(self, adapter: Path, stage: str, step: int, remote: str | None) -> None:
         """`remote` is where a hosted back end keeps the same weights."""
-        write_versioned(adapter / MANIFEST, {**self.origin, "remote": None, "stage": stage, "step": step})
+        write_versioned(adapter / MANIFEST, {**self.origin, "remote": remote, "stage": stage, "step": step})
 
     def verify(self, adapter: Path) -> Row:
         """The adapter's manifest, if it was trained on this base model and template."""
         manifest = read_versioned(adapter / MANIFEST)
-        for key, what in (("base", "base model"), ("template", "chat template or tokenizer")):
-            if manifest[key] != self.origin[key]:
+        for key, what in _ORIGIN.items():
+            if manifest.get(key) != self.origin[key]:
                 raise UserError(
-                    f"{adapter} was trained with another {what}: {manifest[key]}, "
+                    f"{adapter} was trained with another {what}: {manifest.get(key)}, "
                     f"and params now give {self.origin[key]}. "
                     "Set model.* back (pin model.revision if the Hub's has moved), "
                     "or train again with `dvc repro -f sft`."

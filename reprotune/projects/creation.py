@@ -136,9 +136,10 @@ def _rewards_in(file: Path) -> list[str]:
 def _write(folder: Path, recipe: str, params: str, data: Path | None, code: list[Path]) -> None:
     files = template.pipeline()[0] | {name: (template.ROOT / name).read_text("utf-8") for name in template.STARTERS}
     files |= {"params.yaml": params, "README.md": _README.format(recipe=recipe)}
-    home = template.ROOT if recipe == DEFAULT_RECIPE else _RECIPES / recipe
-    patterns = [] if data else [_SAMPLE] if recipe == DEFAULT_RECIPE else ["data/*.*"]
-    if recipe != DEFAULT_RECIPE:  # a recipe's code comes along for as long as params name it
+    has_rows = (_RECIPES / recipe / "data").is_dir()
+    home = _RECIPES / recipe if has_rows else template.ROOT
+    patterns = [] if data else ["data/*.*"] if has_rows else [_SAMPLE]
+    if has_rows:  # a recipe's code comes along for as long as params name it
         patterns += [f"task/{file.name}" for file in home.glob("task/*.py") if f"task/{file.name}:" in params]
     own = [path for pattern in patterns for path in sorted(home.glob(pattern))]
     files |= {path.relative_to(home).as_posix(): path.read_text("utf-8") for path in own}

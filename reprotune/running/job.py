@@ -6,9 +6,11 @@ from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
 
+from reprotune import UserError
 from reprotune.formats.params import Params
 from reprotune.running.checkpoints import Checkpoints, open_checkpoints
 from reprotune.running.progress import Monitor, open_monitor
+from reprotune.running.tokens import Tokens
 from reprotune.running.trackers import open_trackers
 
 
@@ -16,19 +18,28 @@ from reprotune.running.trackers import open_trackers
 class Job:
     checkpoints: Checkpoints
     monitor: Monitor
+    tokens: Tokens
 
     def checkpoint(self, write: Callable[[Path], None], last: bool, ahead: float = 0) -> tuple[Path | None, int]:
-        """Call after each unit of work. Saves if one is due, the work is ending or the user has asked to stop.
+        """Call after each unit of work. Saves if one is due, the work is ending, or it has to stop.
 
         Returns what it saved, and the signal to stop on: one that comes later has no checkpoint yet.
         """
         stopping = self.monitor.signal
-        if not (self.checkpoints.due(ahead) or last or stopping):
+        if not (self.checkpoints.due(ahead) or last or stopping or self.tokens.exhausted):
             return None, 0
         began = time.monotonic()
         saved = self.checkpoints.save(write)
         self.monitor.log(f"checkpoint: seconds={time.monotonic() - began:.3f}")
         return saved, stopping
+
+    def require_budget(self) -> None:
+        """Call before each unit of work."""
+        if self.tokens.exhausted:
+            raise UserError(
+                f"{self.monitor.name} has used {self.tokens.total:,} tokens, and runtime.token_budget is "
+                f"{self.tokens.budget:,}. Raise it and run `dvc repro` to go on: nothing is lost."
+            )
 
 
 @contextmanager
@@ -39,4 +50,4 @@ def open_job(params: Params, name: str, key: str, checkpoints: Path, log: Path) 
         open_trackers(params, name, key, log.parent) as trackers,
         open_monitor(name, log, trackers) as monitor,
     ):
-        yield Job(saved, monitor)
+        yield Job(saved, monitor, Tokens(saved.folder / "tokens.json", params.runtime.token_budget))

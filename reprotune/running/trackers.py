@@ -3,10 +3,10 @@
 import os
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import ExitStack, contextmanager
-from importlib.util import find_spec
 from pathlib import Path
 
 from reprotune import UserError
+from reprotune.formats.extras import require_extra
 from reprotune.formats.params import Params
 
 Tracker = Callable[[int, Mapping[str, float]], None]
@@ -14,8 +14,7 @@ Tracker = Callable[[int, Mapping[str, float]], None]
 
 def check_trackers(params: Params) -> None:
     for name in params.runtime.trackers:
-        if find_spec(name) is None:
-            raise UserError(f"runtime.trackers names {name}, which is not installed. Run `pip install {name}`.")
+        require_extra(name, "runtime.trackers")
 
 
 @contextmanager

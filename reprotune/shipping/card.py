@@ -11,6 +11,7 @@ from reprotune.report.findings import NAMES, Findings
 
 PRIVATE = {"task": {"environment"}}  # a server's address is not for publishing
 _LEFT_OUT = PRIVATE | {"runtime": True, "push": True, "data": {"path"}, "model": {"name", "revision", "path"}}
+_LEFT_OUT |= {"grpo": {"trl": {"vllm_server_base_url", "vllm_server_host"}}}
 
 
 def model_card(params: Params, base: dict[str, str], findings: Findings, data_hash: str, whole: bool) -> str:
@@ -45,6 +46,7 @@ def model_card(params: Params, base: dict[str, str], findings: Findings, data_ha
         + ("Stock `transformers` loads the model too." if whole else "Stock `peft` loads the adapter too."),
         '```python\nimport reprotune\n\nmodel = reprotune.load("OWNER/NAME")  # this repository, or its folder\n'
         'print(model.predict("Your text"))\n```',
+        *(["It was trained and scored on the base model in 4-bit NF4."] if params.model.quantize else []),
         *(["The folder `merged` holds the whole model, for stock `transformers`."] if params.release.merge else []),
         "## Params",
         # JSON puts no text at the start of a line, so nothing in it can close the fence.

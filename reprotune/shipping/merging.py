@@ -7,7 +7,7 @@ import torch
 from transformers import AutoModelForCausalLM, GenerationConfig
 
 from reprotune import UserError
-from reprotune.backends.local.loading import load_model
+from reprotune.backends.local.loading import attach, load_adapter, load_model
 from reprotune.formats.params import ModelParams, Params, RuntimeParams
 from reprotune.model.setup import Setup
 
@@ -17,11 +17,16 @@ _ROUNDING, _SHARE_OF_EFFECT, _AT_MOST = 1e-4, 0.1, 0.05
 
 @torch.no_grad()
 def merge(setup: Setup, adapter: Path, folder: Path, probes: list[list[int]]) -> None:
-    exact = Params(model=ModelParams(dtype="float32"), runtime=RuntimeParams(device="cpu"))
+    weights = ModelParams(dtype="float32", quantize=setup.params.model.quantize)
+    exact = Params(model=weights, runtime=RuntimeParams(device="cpu"))
     model = load_model(exact, setup.source, adapter, train=False)
     expected = _logprobs(model, probes)
     with model.disable_adapter():
         effect = float((_logprobs(model, probes) - expected).abs().mean())
+    if getattr(model, "is_loaded_in_4bit", False):
+        # The adapter has learnt on the rounded weights, and rounding their sum again would lose much of it.
+        config, whole = model.peft_config["default"], model.unload().dequantize(torch.float32)
+        load_adapter(model := attach(whole, config, setup.source, 0), adapter)
     model = model.merge_and_unload(safe_merge=True).to(getattr(torch, setup.params.release.merge_dtype))
     model.generation_config = GenerationConfig(eos_token_id=sorted(setup.chat.stop_tokens))
     model.save_pretrained(folder)

@@ -42,7 +42,8 @@ def assemble(setup: Setup, adapter: Path, folder: Path, prepared: Path, findings
             rows = read_split(prepared, "validation")[:4]
             probes = [setup.chat.prompt(row.messages)[: setup.chat.max_tokens] for row in rows]
             merge(setup, adapter, folder / MERGED, probes)
-    needed = {"task": True, "model": {"dtype", "template_args", "max_tokens"}, "evaluate": {"max_new_tokens"}}
+    model = {"dtype", "quantize", "template_args", "max_tokens"}
+    needed = {"task": True, "model": model, "evaluate": {"max_new_tokens"}}
     stored = params.model_copy(update={"task": task}).model_dump(include=needed, exclude=PRIVATE)  # type: ignore[arg-type]
     Release.seal(folder, setup.origin["base"], stored, gate_failures)
 

@@ -14,7 +14,7 @@ from pathlib import Path
 from statistics import fmean
 
 from reprotune.backends import open_backend
-from reprotune.backends.protocol import Adam, Datum, Loss, Sampling
+from reprotune.backends.protocol import Adam, Batch, Datum, Loss, Sampling
 from reprotune.formats.examples import Example, read_split, stream_split
 from reprotune.formats.params import GrpoParams
 from reprotune.formats.predictions import mean_score
@@ -31,7 +31,7 @@ from reprotune.training import schedule
 from reprotune.training.advantages import advantages_of, is_useful, with_kl_penalty
 from reprotune.training.diagnosis import likely_causes, reward_trend, rollout_figures
 from reprotune.training.loop import History, Loop, Validation
-from reprotune.training.sft import imitate
+from reprotune.training.sft import imitation, mean_loss
 
 Group = list[Rollout]
 _GROUPS_PER_KL_PROBE = 4  # without a penalty, KL is only watched, and a quarter of the groups is enough for that
@@ -70,13 +70,17 @@ class Grpo:
             if news := self._curriculum.observe(episodes):
                 self.monitor.say(f"step {step + 1}: {news}")
         rehearsed = self._rehearsed(step)
+        batches: list[Batch] = [(data, loss)]
+        if rehearsed:
+            batches.append(imitation(rehearsed, options.rehearsal, seed_of(self.seed, step)))
         for update in range(options.updates_per_batch if data or rehearsed else 0):
-            gaps = list(map(abs, _log_ratios(data, backend.forward_backward(data, loss))))
-            found = {"sampler_gap": fmean(gaps)} if gaps else {}
-            if rehearsed:
-                found["rehearsal_loss"] = imitate(backend, rehearsed, options.rehearsal, seed_of(self.seed, step))
-            if not math.isfinite(norm := backend.step(adam)) or update == 0:
-                figures |= {"grad_norm": norm, **found}
+            (logprobs, *shown), norm = backend.update(batches, adam)
+            if update == 0:
+                figures |= {"grad_norm": norm}
+                figures |= {"sampler_gap": fmean(map(abs, _log_ratios(data, logprobs)))} if data else {}
+                figures |= {"rehearsal_loss": mean_loss(*shown)} if shown else {}
+            elif not math.isfinite(norm or 0):
+                figures["grad_norm"] = norm
         if kl > options.kl_warning and not self._warned:
             self._warned = True
             self.monitor.say(
@@ -105,8 +109,9 @@ class Grpo:
             examples = self._draw(step, seed_of(self.seed, "grpo", refill))[: size - len(useful)]
             groups = player.play(examples, options.group_size, sampling, seed_of(self.seed, step, refill))
             played += groups
-            flat = [group for group in groups if not is_useful(group, options)]
-            useful += [group for group in groups if is_useful(group, options)]
+            flat: list[Group] = []
+            for group in groups if options.refill_rounds else ():
+                (useful if is_useful(group, options) else flat).append(group)
             if not flat:
                 break
         return (useful + flat if options.refill_rounds else played), played
@@ -188,14 +193,15 @@ def train_grpo(setup: Setup, prepared: Path, state: Path, output: Path, job: Job
         train = playable(setup.chat, task, read_split(prepared, "train"), *limits, "training rows")
         held_out = list(islice(stream_split(prepared, "validation"), options.validation_rows))
         validation = playable(setup.chat, task, held_out, *limits, "validation rows")
-        backend = open_backend(params, setup.source, state, train=True)
-        backend.freeze_reference()
-        player = Player(backend, setup.chat, task, params.runtime.episodes_at_once)
         steps = schedule.total_steps(options, len(train), options.prompts_per_step)
-        method = Grpo(player, options, params.seed, train, validation, job.monitor, steps=steps)
-        loop = Loop(method, backend, setup, options, job)
-        history = loop.run(steps)
-        loop.export_best(output)
+        with open_backend(params, setup.source, state, "grpo", job.tokens.spend) as backend:
+            backend.freeze_reference()
+            player = Player(backend, setup.chat, task, params.runtime.episodes_at_once)
+            method = Grpo(player, options, params.seed, train, validation, job.monitor, steps=steps)
+            loop = Loop(method, backend, setup, options, job)
+            history = loop.run(steps)
+            loop.export_best(output)
+            backend.keep(output)
         figures["useful_groups"] = fmean(row["useful_groups"] for row in history.steps)
     causes = likely_causes(history.steps, options)
     for cause in causes:
@@ -203,4 +209,4 @@ def train_grpo(setup: Setup, prepared: Path, state: Path, output: Path, job: Job
     write_versioned(
         output / "training.json", {"steps": history.step, "trend": reward_trend(history.steps), "causes": causes}
     )
-    return history, {"best_step": history.best_step, **figures}
+    return history, {"best_step": history.best_step, **figures, **job.tokens.figures()}

@@ -71,7 +71,7 @@ class Method(Protocol):
         """What the method changes as it goes, in JSON types. A resumed run finds it filled in."""
 
     def update(self, step: int, adam: Adam) -> Row:
-        """Take step number `step` (from 0), and return its figures."""
+        """Take step number `step` (from 0), and return its figures. One that is None is not known."""
 
     def validate(self) -> Validation: ...
 
@@ -96,6 +96,7 @@ class Loop:
         monitor.begin(history.step, steps)
         try:
             while work := self._next(steps):
+                self.job.require_budget()
                 self._validate() if work == "validate" else self._update(steps)
                 following = self._next(steps)
                 ahead = self._validation_seconds if following == "validate" else 0
@@ -125,9 +126,9 @@ class Loop:
             self.export_last(folder)
 
     def export_last(self, folder: Path) -> None:
-        self.backend.export(folder)
+        remote = self.backend.export(folder)
         self.method.annotate(folder)
-        self.setup.stamp(folder, self.method.name, self.history.step)
+        self.setup.stamp(folder, self.method.name, self.history.step, remote)
 
     def _next(self, steps: int) -> str | None:
         history, options = self.history, self.options
@@ -138,6 +139,7 @@ class Loop:
     def _update(self, steps: int) -> None:
         adam = schedule.adam(self.options, self.history.step, steps)
         figures = {"step": self.history.step + 1, **self.method.update(self.history.step, adam), "lr": adam.lr}
+        figures = {name: value for name, value in figures.items() if value is not None}
         _require_finite(figures)
         self.history.steps.append(figures)
         self.job.monitor.advance(self.history.step, figures, self.method.headline)
@@ -157,8 +159,7 @@ class Loop:
             self.export_last(self._best)
 
     def _write(self, folder: Path) -> None:
-        self.backend.save(folder / "last")
-        self.setup.stamp(folder / "last", self.method.name, self.history.step)
+        self.setup.stamp(folder / "last", self.method.name, self.history.step, self.backend.save(folder / "last"))
         if self.history.best_step:
             shutil.copytree(self._best, folder / "best")
         write_versioned(folder / "history.json", vars(self.history))
@@ -169,6 +170,10 @@ class Loop:
             return
         history = History(**read_versioned(checkpoint / "history.json"))
         if history.step > steps:  # of a longer run under the same key
+            self.job.checkpoints.clear()
+            return
+        if not all(self.backend.holds(folder) for folder in checkpoint.iterdir() if folder.is_dir()):
+            self.job.monitor.say("the service no longer has this run's checkpoint, so it starts from step 0")
             self.job.checkpoints.clear()
             return
         self.setup.verify(checkpoint / "last")
@@ -182,6 +187,8 @@ class Loop:
         if not self._checkpoint:
             return ""
         adapter = self._checkpoint / ("best" if (self._checkpoint / "best").exists() else "last")
+        if not any(adapter.glob("*.safetensors")):  # a service holds them
+            return ""
         return f"\nTo use the weights it has kept: {shlex.join(['reprotune', 'export', str(adapter), 'models/export'])}"
 
 

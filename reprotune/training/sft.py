@@ -8,7 +8,7 @@ from pathlib import Path
 
 from reprotune import UserError
 from reprotune.backends import open_backend
-from reprotune.backends.protocol import Adam, Backend, Datum, Loss
+from reprotune.backends.protocol import Adam, Backend, Batch, Datum, Logprobs, Loss
 from reprotune.formats.examples import Example, stream_split
 from reprotune.formats.params import SftParams
 from reprotune.formats.storage import Row, seed_of, write_versioned
@@ -37,15 +37,16 @@ class Sft:
     def update(self, step: int, adam: Adam) -> Row:
         rows = schedule.batch(seed_of(self.seed, "sft"), step, len(self.train), self.options.batch_size)
         turns = [turn for row in rows for turn in self.train[row]]
+        [logprobs], norm = self.backend.update([imitation(turns, 1.0, seed_of(self.seed, "dropout", step))], adam)
         return {
-            "loss": imitate(self.backend, turns, 1.0, seed_of(self.seed, "dropout", step)),
-            "grad_norm": self.backend.step(adam),
+            "loss": mean_loss(logprobs),
+            "grad_norm": norm,
             "prompt_tokens": sum(len(turn.prompt) for turn in turns),
             "trained_tokens": sum(len(turn.reply) for turn in turns),
         }
 
     def validate(self) -> Validation:
-        loss = _mean_loss(
+        loss = mean_loss(
             self.backend.logprobs([Datum(turn.prompt, turn.reply) for row in self.validation for turn in row])
         )
         return Validation(-loss, {"validation_loss": loss})
@@ -66,14 +67,13 @@ class Sft:
         return f"Validation loss went from {first:.4g} to {best:.4g}, at step {history.best_step}."
 
 
-def imitate(backend: Backend, turns: Sequence[Turn], weight: float, seed: int) -> float:
-    """Add `weight` times the gradient of the mean loss over the replies' tokens, and return that loss."""
+def imitation(turns: Sequence[Turn], weight: float, seed: int) -> Batch:
+    """`weight` times the mean loss over the replies' tokens."""
     tokens = sum(len(turn.reply) for turn in turns)
-    data = [Datum(turn.prompt, turn.reply, [weight / tokens] * len(turn.reply)) for turn in turns]
-    return _mean_loss(backend.forward_backward(data, Loss(seed=seed)))
+    return [Datum(turn.prompt, turn.reply, [weight / tokens] * len(turn.reply)) for turn in turns], Loss(seed=seed)
 
 
-def _mean_loss(logprobs: list[list[float]]) -> float:
+def mean_loss(logprobs: Logprobs) -> float:
     return -sum(map(sum, logprobs)) / sum(map(len, logprobs))
 
 
@@ -111,15 +111,15 @@ def train_sft(setup: Setup, prepared: Path, output: Path, job: Job) -> tuple[His
         raise UserError(f"lora.rank 0 trains all weights, and {setup.source.adapter} is an adapter. Merge it first.")
     if setup.source.adapter:
         job.monitor.say(f"going on from the adapter in {setup.source.adapter}, whose own settings replace lora.*")
-    backend = open_backend(params, setup.source, setup.source.adapter, train=True)
     probe = validation[0][-1] if validation else setup.chat.turns(_GREETING)[0]
-    loop = Loop(Sft(backend, options, params.seed, train, validation, probe), backend, setup, options, job)
-    history = loop.run(schedule.total_steps(options, len(train), options.batch_size)) if train else loop.history
-    loop.export_last(output / "last")
-    loop.export_best(output / "best")
+    with open_backend(params, setup.source, setup.source.adapter, "sft", job.tokens.spend) as backend:
+        loop = Loop(Sft(backend, options, params.seed, train, validation, probe), backend, setup, options, job)
+        history = loop.run(schedule.total_steps(options, len(train), options.batch_size)) if train else loop.history
+        loop.export_last(output / "last")
+        loop.export_best(output / "best")
     figures: Row = {"best_step": history.best_step}
     if train:
         figures["validation_loss"] = history.validation_at(history.best_step)["validation_loss"]
     if left_out := len(examples) - len(train):
         figures["rows_left_out"] = left_out
-    return history, figures
+    return history, figures | job.tokens.figures()

@@ -18,12 +18,14 @@ def save_state(setup: Setup, sft: Path, state: Path) -> int:
     chosen = sft / setup.params.save_state.choose
     step = setup.verify(chosen)["step"]
     probe = read_versioned(chosen / "probe.json")
-    [again] = open_backend(setup.params, setup.source, chosen).logprobs([Datum(probe["prompt"], probe["reply"])])
-    gap = fmean(abs(now - then) for now, then in zip(again, probe["logprobs"], strict=True))
-    if not gap <= _TOLERANCE:
-        raise UserError(
-            f"{chosen} does not reload as it was trained: log-probs differ by {gap:.3g}. Run `dvc repro -f sft`."
-        )
+    with open_backend(setup.params, setup.source, chosen) as backend:
+        [again] = backend.logprobs([Datum(probe["prompt"], probe["reply"])])
+        gap = fmean(abs(now - then) for now, then in zip(again, probe["logprobs"], strict=True))
+        if not gap <= _TOLERANCE:
+            raise UserError(
+                f"{chosen} does not reload as it was trained: log-probs differ by {gap:.3g}. Run `dvc repro -f sft`."
+            )
+        backend.keep(chosen)
     shutil.copytree(
         chosen, state, dirs_exist_ok=True, ignore=shutil.ignore_patterns("probe.json"), copy_function=shutil.copyfile
     )

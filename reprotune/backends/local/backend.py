@@ -12,28 +12,31 @@ import torch
 from peft import PeftModel
 from torch import Tensor
 
-from reprotune import UserError
 from reprotune.backends.local import sampler
 from reprotune.backends.local.heap import tune_heap
-from reprotune.backends.local.layers import accelerate, merged
+from reprotune.backends.local.layers import accelerate, merged, recompute_layers
 from reprotune.backends.local.loading import load_adapter, load_whole, save_adapter, save_whole
 from reprotune.backends.local.probe import pack_if_exact
 from reprotune.backends.local.scoring import score_packed, score_plain
-from reprotune.backends.protocol import Adam, Datum, Loss, Request, Sample, Sampler, Sampling
+from reprotune.backends.memory import explaining_memory
+from reprotune.backends.protocol import Adam, Backend, Batch, Datum, Logprobs, Loss, Request, Sample, Sampler, Sampling
+from reprotune.formats.params import RuntimeParams
 
 _OPTIMIZER = "optimizer.pt"
 
 
-class LocalBackend:
-    def __init__(self, model: Any, micro_batch_tokens: int | None = None) -> None:
+class LocalBackend(Backend):
+    def __init__(self, model: Any, runtime: RuntimeParams) -> None:
         tune_heap()
         self.model = model
         self._network = model.get_base_model() if isinstance(model, PeftModel) else model
         self._weights = [weight for name, weight in model.named_parameters() if weight.requires_grad]
         self._dropouts = [module for name, module in model.named_modules() if ".lora_dropout." in name]
         self._reference: list[Tensor] = []
-        self._budget = micro_batch_tokens or _default_budget(self._network)
+        self._budget = runtime.micro_batch_tokens or _default_budget(self._network, runtime.gradient_checkpointing)
         accelerate(model)
+        if runtime.gradient_checkpointing:
+            recompute_layers(model)
         obstacle = pack_if_exact(self._network)
         self.packed = obstacle is None
         if obstacle:
@@ -46,15 +49,19 @@ class LocalBackend:
     def conversing(self, sampling: Sampling) -> AbstractContextManager[Sampler]:
         return self._sampler(sampling, remembers=True)
 
-    def logprobs(self, data: Sequence[Datum], temperature: float = 1.0, reference: bool = False) -> list[list[float]]:
+    def logprobs(self, data: Sequence[Datum], temperature: float = 1.0, reference: bool = False) -> Logprobs:
         with self._as_reference() if reference else nullcontext(), torch.no_grad():
             return self._score(data, temperature, None)
 
-    def forward_backward(self, data: Sequence[Datum], loss: Loss) -> list[list[float]]:
+    def update(self, batches: Sequence[Batch], adam: Adam) -> tuple[list[Logprobs], float]:
+        return [self.forward_backward(data, loss) for data, loss in batches], self.step(adam)
+
+    def forward_backward(self, data: Sequence[Datum], loss: Loss) -> Logprobs:
         with self._dropout(loss.seed) if loss.kind == "cross_entropy" else nullcontext():
             return self._score(data, loss.temperature, loss)
 
     def step(self, adam: Adam) -> float:
+        """Apply and clear the gradient, and return its norm before clipping. A non-finite one is not applied."""
         norm = torch.nn.utils.get_total_norm([weight.grad for weight in self._weights if weight.grad is not None])
         if math.isfinite(norm):
             if adam.clip_norm:
@@ -86,7 +93,7 @@ class LocalBackend:
     def _optimizer(self) -> torch.optim.AdamW:
         return torch.optim.AdamW(self._weights, fused=True)
 
-    def _score(self, data: Sequence[Datum], temperature: float, loss: Loss | None) -> list[list[float]]:
+    def _score(self, data: Sequence[Datum], temperature: float, loss: Loss | None) -> Logprobs:
         if not data:
             return []
         with self._explaining_memory():
@@ -126,25 +133,18 @@ class LocalBackend:
                 for module in self._dropouts:
                     module.eval()
 
-    @contextmanager
-    def _explaining_memory(self, conversing: bool = False) -> Iterator[None]:
-        try:
-            yield
-        except RuntimeError as error:
-            if not any(words in str(error) for words in ("out of memory", "can't allocate memory")):
-                raise
-            remedy = f"Set runtime.micro_batch_tokens below {self._budget}"
-            raise UserError(
-                f"Out of memory. {'Lower runtime.episodes_at_once' if conversing else remedy} and run again: "
-                "the run goes on from its last checkpoint."
-            ) from None
+    def _explaining_memory(self, conversing: bool = False) -> AbstractContextManager[None]:
+        lower = f"Set runtime.micro_batch_tokens below {self._budget}, or turn on runtime.gradient_checkpointing,"
+        return explaining_memory("Lower runtime.episodes_at_once" if conversing else lower)
 
 
-def _default_budget(model: Any) -> int:
+def _default_budget(model: Any, checkpointing: bool) -> int:
     """Tokens in a pack: enough to keep the processor busy, and on a GPU no more than fit beside the weights."""
     if model.device.type != "cuda":
         return 1024
     config = model.config.get_text_config()
-    per_token = (40 * config.hidden_size * config.num_hidden_layers + 3 * config.vocab_size) * model.dtype.itemsize
+    layers = config.num_hidden_layers
+    kept = 40 + 3 * layers if checkpointing else 40 * layers  # in hidden states
+    per_token = (kept * config.hidden_size + 3 * config.vocab_size) * model.dtype.itemsize
     spare = torch.cuda.get_device_properties(model.device).total_memory - model.get_memory_footprint()
     return int(min(8192, max(256, spare // 2 // per_token)))

@@ -9,6 +9,10 @@ import torch
 from peft.tuners import lora
 from torch import Tensor, nn
 from torch.nn import functional
+from torch.utils.checkpoint import checkpoint
+from transformers.modeling_layers import GradientCheckpointingLayer
+
+from reprotune import UserError
 
 _MERGE_UP_TO = 2**30  # bytes of weights, since merging holds a second copy
 
@@ -19,6 +23,20 @@ def accelerate(model: nn.Module) -> None:
             module.forward = partial(_lora_forward, module)
         elif _is_plain_rms_norm(module):
             module.forward = partial(_norm_forward, module)
+
+
+def recompute_layers(model: nn.Module) -> None:
+    """Gradient checkpointing. The model's own switch needs training mode, which would turn its dropout on."""
+    layers = [module for module in model.modules() if isinstance(module, GradientCheckpointingLayer)]
+    if not layers:
+        raise UserError("This model's layers cannot be checkpointed. Set runtime.gradient_checkpointing to false.")
+    for layer in layers:
+        layer.forward = partial(_checkpointed, layer.forward)
+
+
+def _checkpointed(forward: Any, *inputs: Any, **options: Any) -> Any:
+    run = partial(forward, **options)
+    return checkpoint(run, *inputs, use_reentrant=False) if torch.is_grad_enabled() else run(*inputs)
 
 
 @contextmanager

@@ -13,20 +13,29 @@ from safetensors import SafetensorError
 from safetensors.torch import load_file, save
 
 from reprotune import UserError
+from reprotune.formats.extras import require_extra
 from reprotune.formats.params import Params
 from reprotune.formats.storage import write_json
 from reprotune.model.source import ADAPTER_CONFIG, ADAPTER_WEIGHTS, Source, is_whole, loading
 
+State = dict[str, torch.Tensor]
 
-def load_model(params: Params, source: Source, adapter: Path | None, train: bool) -> Any:
-    """`adapter` may also be a whole trained model. All weights train in float32, and are used in it afterwards."""
+
+def load_model(params: Params, source: Source, adapter: Path | None, train: bool, placed: bool = True) -> Any:
+    """`adapter` may also be a whole trained model. All weights train in float32, and are used in it afterwards.
+
+    One that is not `placed` on its device is left for a trainer to move or shard.
+    """
     device = _device(params.runtime.device)
+    place = device if placed else None
     if adapter and is_whole(adapter):
-        return _whole(replace(source, location=str(adapter), commit=None), torch.float32, device).requires_grad_(train)
+        return _whole(replace(source, location=str(adapter), commit=None), torch.float32, place).requires_grad_(train)
     if train and not adapter and params.lora.rank == 0:
-        return _whole(source, torch.float32, device).requires_grad_(True)
+        if getattr(model := _whole(source, torch.float32, place), "is_quantized", False):
+            raise UserError(f"lora.rank 0 trains all weights, and those of {source.location} are quantised. Raise it.")
+        return model.requires_grad_(True)
     dtype = _fastest_dtype(device) if params.model.dtype == "auto" else getattr(torch, params.model.dtype)
-    model = _whole(source, dtype, device)
+    model = _whole(source, dtype, place, bool(params.model.quantize))
     if adapter:
         with loading(f"the adapter in {adapter}"):
             config = PeftConfig.from_pretrained(str(adapter))
@@ -36,7 +45,7 @@ def load_model(params: Params, source: Source, adapter: Path | None, train: bool
             )
         # The saved weights replace whatever these would be, and some initialisers would change the base model.
         config.inference_mode, config.init_lora_weights = False, True
-        model = _attach(model, config, source, params.seed)
+        model = attach(model, config, source, params.seed)
         load_adapter(model, adapter)
     elif train:
         lora = params.lora
@@ -52,27 +61,46 @@ def load_model(params: Params, source: Source, adapter: Path | None, train: bool
             if not any(name.endswith(f".{target}") for name in names):
                 layers = sorted({name.rpartition(".")[2] for name, part in model.named_modules() if _is_matrix(part)})
                 raise UserError(f"lora.targets: {source.location} has no `{target}`. It has {', '.join(layers)}.")
-        model = _attach(model, config, source, params.seed)
+        model = attach(model, config, source, params.seed)
     return model.eval() if train else model.eval().requires_grad_(False)
 
 
-def _whole(source: Source, dtype: torch.dtype, device: torch.device) -> Any:
+def _whole(source: Source, dtype: torch.dtype, device: torch.device | None, quantize: bool = False) -> Any:
     transformers.logging.disable_progress_bar()
     with loading(source.location):
+        options = source.options | _quantization(source, dtype, quantize)
         model, report = transformers.AutoModelForCausalLM.from_pretrained(
-            source.location, dtype=dtype, device_map=device, output_loading_info=True, **source.options
+            source.location, dtype=dtype, device_map=device, output_loading_info=True, **options
         )
+    for layer in model.modules():
+        if type(layer).__name__ == "Linear4bit":
+            # A checkpoint's own choice may be float16. The layout for a CPU's inference has no backward pass.
+            layer.compute_dtype, layer.support_avx512bf16_for_cpu = dtype, False
     if missing := sorted(report["missing_keys"]):
         raise UserError(f"{source.location} has no weights for {missing[0]}. Name a whole causal language model.")
     model.generation_config = transformers.GenerationConfig()
     return model.eval()
 
 
+def _quantization(source: Source, dtype: torch.dtype, asked: bool) -> dict[str, Any]:
+    """A checkpoint that is already quantised is taken as it is."""
+    config = transformers.AutoConfig.from_pretrained(source.location, **source.options)
+    stored = getattr(config, "quantization_config", None)
+    if stored and stored.get("load_in_4bit"):
+        require_extra("4bit", f"The 4-bit model {source.location}")
+    elif stored and asked:
+        raise UserError(f"{source.location} is already quantised in another way. Set model.quantize to null.")
+    elif asked:
+        how = {"bnb_4bit_quant_type": "nf4", "bnb_4bit_use_double_quant": True, "bnb_4bit_compute_dtype": dtype}
+        return {"quantization_config": transformers.BitsAndBytesConfig(load_in_4bit=True, **how)}
+    return {}
+
+
 def _is_matrix(module: torch.nn.Module) -> bool:
     return isinstance(module, torch.nn.Linear | transformers.Conv1D)
 
 
-def _attach(model: Any, config: LoraConfig, source: Source, seed: int) -> Any:
+def attach(model: Any, config: LoraConfig, source: Source, seed: int) -> Any:
     config.base_model_name_or_path, config.revision = source.location, source.commit
     with torch.random.fork_rng(devices=[]), warnings.catch_warnings(), loading("the LoRA settings"):
         warnings.filterwarnings("ignore", "fan_in_fan_out")
@@ -101,9 +129,10 @@ def _fastest_dtype(device: torch.device) -> torch.dtype:
     return torch.bfloat16 if native else torch.float32
 
 
-def save_whole(model: Any, folder: Path) -> None:
+def save_whole(model: Any, folder: Path, state: State | None = None) -> None:
+    """`state` holds the weights of a model that is sharded."""
     try:
-        model.save_pretrained(folder)
+        model.save_pretrained(folder, state_dict=state)
     except SafetensorError as error:  # it hides the system's error in a text
         raise OSError(errno.ENOSPC if "os error 28" in str(error) else errno.EIO, str(error), str(folder)) from None
 
@@ -113,30 +142,37 @@ def load_whole(model: Any, folder: Path) -> None:
     model.load_state_dict(type(model).from_pretrained(folder, dtype=model.dtype).state_dict())
 
 
-def adapter_weights(model: Any) -> dict[str, torch.Tensor]:
-    return get_peft_model_state_dict(model, save_embedding_layers=False)
+def adapter_weights(model: Any, state: State | None = None) -> State:
+    return get_peft_model_state_dict(model, state, save_embedding_layers=False)
 
 
-def save_adapter(model: Any, folder: Path) -> None:
+def save_adapter(model: Any, folder: Path, state: State | None = None) -> None:
+    write_adapter(model.peft_config["default"], adapter_weights(model, state), folder)
+
+
+def write_adapter(config: LoraConfig, weights: State, folder: Path) -> None:
     """PEFT's two files. Its own writer lists target modules in an order that changes from run to run."""
-    config = model.peft_config["default"].to_dict() | {"inference_mode": True}
+    settings = config.to_dict() | {"inference_mode": True}
     write_json(
-        folder / ADAPTER_CONFIG, {key: sorted(v) if isinstance(v, set) else v for key, v in sorted(config.items())}
+        folder / ADAPTER_CONFIG, {key: sorted(v) if isinstance(v, set) else v for key, v in sorted(settings.items())}
     )
-    weights = {name: weight.contiguous() for name, weight in adapter_weights(model).items()}
-    (folder / ADAPTER_WEIGHTS).write_bytes(save(weights, {"format": "pt"}))
+    tensors = {name: weight.contiguous() for name, weight in weights.items()}
+    (folder / ADAPTER_WEIGHTS).write_bytes(save(tensors, {"format": "pt"}))
 
 
 def load_adapter(model: Any, folder: Path) -> None:
-    """Every tensor must find its place, and every place its tensor: PEFT alone would only warn."""
     try:
         weights = load_file(folder / ADAPTER_WEIGHTS)
     except (OSError, SafetensorError) as error:
         raise UserError(f"Cannot read {folder / ADAPTER_WEIGHTS}: {error}. Restore it, or train it again.") from None
-    places = adapter_weights(model)
-    frozen = {name for name in weights if ".base_layer." in name} & set(model.state_dict())  # PEFT saves embeddings
-    if odd := {(name, w.shape) for name, w in weights.items() if name not in frozen} ^ {
-        (name, w.shape) for name, w in places.items()
-    }:
-        raise UserError(f"The adapter in {folder} does not fit the base model, at {min(odd)[0]}. Check model.name.")
+    if odd := misfit(model, weights):
+        raise UserError(f"The adapter in {folder} does not fit the base model, at {odd}. Check model.name.")
     set_peft_model_state_dict(model, weights)
+
+
+def misfit(model: Any, weights: State) -> str | None:
+    """A tensor without a place, or a place without a tensor: PEFT alone would only warn."""
+    frozen = {name for name in weights if ".base_layer." in name} & set(model.state_dict())  # PEFT saves embeddings
+    given = {(name, weight.shape) for name, weight in weights.items() if name not in frozen}
+    odd = given ^ {(name, weight.shape) for name, weight in adapter_weights(model).items()}
+    return min(odd)[0] if odd else None

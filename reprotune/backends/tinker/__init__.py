@@ -1,0 +1,1 @@
+"""The back end on Tinker, a hosted service that trains LoRA adapters."""

@@ -1,0 +1,75 @@
+"""From the files that Tinker exports to an adapter that stock PEFT loads whole."""
+
+import json
+import shutil
+import tempfile
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+from urllib.request import urlopen
+
+import torch
+from peft import LoraConfig
+from safetensors.torch import load_file
+from transformers import AutoConfig, AutoModelForCausalLM
+
+from reprotune import UserError
+from reprotune.backends.local.loading import attach, misfit, write_adapter
+from reprotune.formats.support import ATTENTION, MLP
+from reprotune.model.source import ADAPTER_CONFIG, ADAPTER_WEIGHTS, Source, loading
+
+
+def require_exportable(source: Source) -> None:
+    """Tinker splits fused layers and stacks experts in ways that PEFT has no modules for."""
+    if not source.commit or source.adapter:
+        raise UserError(
+            "Tinker cannot take a model or an adapter from a folder. Set model.path to models/start, and model.name "
+            "to one of its models."
+        )
+    model = _skeleton(source)
+    inside = {name: weight for name, weight in model.named_parameters() if ".layers." in name and weight.ndim > 1}
+    if {name.split(".")[-2] for name in inside} != ATTENTION | MLP or any("expert" in name for name in inside):
+        raise UserError(
+            f"An adapter that Tinker trains for {source.location} would not load in PEFT, so it could not be released. "
+            "Set model.name to a dense model with Llama's layout, such as Qwen/Qwen3-8B."
+        )
+
+
+def download_adapter(urls: Mapping[str, str], source: Source, targets: set[str], folder: Path, seconds: float) -> None:
+    """The rank and alpha are the export's own. Its list of modules may be empty, which PEFT takes to mean a few."""
+    folder.mkdir(parents=True, exist_ok=True)
+    with tempfile.TemporaryDirectory(dir=folder) as scratch:
+        for name in (ADAPTER_CONFIG, ADAPTER_WEIGHTS):
+            _download(urls, name, Path(scratch), seconds)
+        theirs = json.loads(Path(scratch, ADAPTER_CONFIG).read_bytes())
+        weights = load_file(Path(scratch, ADAPTER_WEIGHTS))
+        config = LoraConfig(
+            r=theirs["r"], lora_alpha=theirs["lora_alpha"], target_modules=sorted(targets), task_type="CAUSAL_LM"
+        )
+        with torch.device("meta"):
+            model = attach(_skeleton(source), config, source, 0)
+        if odd := misfit(model, weights):
+            raise UserError(f"Tinker's export does not fit {source.location} in PEFT, at {odd}. Choose another model.")
+        write_adapter(model.peft_config["default"], weights, folder)
+
+
+def _download(urls: Mapping[str, str], name: str, folder: Path, seconds: float) -> None:
+    """No message shows a URL, which is signed."""
+    try:
+        with urlopen(urls[name], timeout=seconds) as response, (folder / name).open("wb") as file:
+            shutil.copyfileobj(response, file)
+            if getattr(response, "length", 0):  # a download that broke off raises nothing by itself
+                raise ConnectionError
+    except (KeyError, OSError) as error:
+        if getattr(error, "errno", None) and not isinstance(error, ConnectionError):  # of this machine's disk
+            raise
+        raise UserError(
+            f"Tinker's {name} did not download ({type(error).__name__}). Run again to go on from the last checkpoint."
+        ) from None
+
+
+def _skeleton(source: Source) -> Any:
+    """The model's modules, without their weights."""
+    with loading(source.location), torch.device("meta"):
+        config = AutoConfig.from_pretrained(source.location, **source.options)
+        return AutoModelForCausalLM.from_config(config, trust_remote_code=source.trust_remote_code)

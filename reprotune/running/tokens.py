@@ -1,0 +1,31 @@
+"""The tokens that a service has billed a stage for."""
+
+from pathlib import Path
+
+from reprotune.formats.storage import Row, read_versioned, write_versioned
+
+
+class Tokens:
+    """Kept beside the checkpoints and not in them, since work that a kill undid has been paid for too."""
+
+    def __init__(self, file: Path, budget: int | None) -> None:
+        self._file, self.budget = file, budget
+        self._counts: dict[str, int] = read_versioned(file) if file.exists() else {}
+
+    def spend(self, kind: str, count: int) -> None:
+        self._counts = {"prefill": 0, "sampled": 0, "trained": 0} | self._counts
+        self._counts[kind] += count
+        write_versioned(draft := self._file.with_suffix(".draft"), self._counts)
+        draft.replace(self._file)
+
+    @property
+    def total(self) -> int:
+        return sum(self._counts.values())
+
+    @property
+    def exhausted(self) -> bool:
+        return self.budget is not None and self.total >= self.budget
+
+    def figures(self) -> Row:
+        """For a stage's metrics. Empty where nothing is billed."""
+        return {"tokens": self._counts} if self._counts else {}

@@ -1,0 +1,103 @@
+"""`backend: trl`, in real processes under Accelerate, against the local back end."""
+
+import pytest
+import torch
+
+from reprotune import UserError
+from reprotune.backends import open_backend
+from reprotune.backends.protocol import Adam, Datum, Loss, Request, Sampling
+from reprotune.formats.params import parse_params
+from tests.runs import adapter_bytes, adapter_vector, distance
+
+TWO_CPUS = "distributed_type: MULTI_CPU\nnum_processes: 2\nmain_process_ip: 127.0.0.1\nmain_process_port: 0\n"
+
+
+@pytest.fixture
+def two(tmp_path):
+    (tmp_path / "two.yaml").write_text(TWO_CPUS)
+    return {"accelerate_config": str(tmp_path / "two.yaml")}
+
+
+def test_sft_in_two_processes_follows_the_local_run_and_resumes_in_one(run, two, capfd):
+    options = {"steps": 6, "batch_size": 5, "decay": "none", "warmup_steps": 3, "eps": 1e-4, "weight_decay": 0.1}
+    expected, adapter = run.sft(sft=options), adapter_vector(run.folder / "sft/last")
+    run.sft("key", backend="trl", sft=options | {"steps": 3}, runtime=two | {"gradient_checkpointing": True})
+    found = run.sft("key", backend="trl", sft=options, runtime={"micro_batch_tokens": 4096})
+    said = capfd.readouterr().out
+    assert "2 processes, of distributed type MULTI_CPU" in said
+    assert "resuming at 3" in said
+    for ours, theirs in zip(expected.steps + expected.validations, found.steps + found.validations, strict=True):
+        assert theirs == pytest.approx(ours, rel=1e-3)
+    assert distance(adapter_vector(run.folder / "sft/last"), adapter) < 1e-3
+    assert run.save_state() == 6  # by the local back end
+
+
+def test_grpo_in_two_processes_samples_scores_and_steps_as_the_local_back_end_does(run, trained, two, tmp_path):
+    """From a state that the local back end trained. The first two turns make one sequence, and the third does not."""
+    changes = {"grpo": {"temperature": 0.8, "eps": 1e-3, "clip_norm": None}, "runtime": two}
+    prompts = [run.setup().chat.prompt(row.prompt) for row in run.method().train[:3]]
+    turns = [(prompts[0], [5, 6]), ([*prompts[0], 5, 6, 9], [7, 2]), (prompts[0], [8]), (prompts[1], [9, 9, 2])]
+    stop = run.setup().chat.stop_tokens
+    results = {}
+    for name in ("local", "trl"):
+        setup = run.setup(backend=name, **changes)
+        with open_backend(setup.params, setup.source, trained.state, "grpo") as backend:
+            backend.freeze_reference()
+            greedy = backend.sample([Request(prompt) for prompt in prompts], Sampling(6, stop))
+            drawn = backend.sample([Request(prompts[0], seed) for seed in range(9)], Sampling(6, stop, 0.8))
+            assert len({tuple(sample.tokens) for sample in drawn}) > 2
+            [scored] = backend.logprobs([Datum(prompts[0], drawn[-1].tokens)], 0.8)
+            assert scored == pytest.approx(drawn[-1].logprobs, abs=1e-4)
+            before = backend.logprobs([Datum(*turn) for turn in turns], 0.8)
+            data = [  # the offsets have some ratios clipped
+                Datum(*turn, [weight] * len(own), [value - offset for value in own])
+                for turn, own, weight, offset in zip(turns, before, (0.3, -0.1, 0.2, -0.2), (0, 0.1, 1, 0), strict=True)
+            ]
+            [during], norm = backend.update([(data, Loss("clipped", 0.8))], Adam(1e-3, eps=1e-3))
+            after, frozen = (backend.logprobs(data, 0.8, reference) for reference in (False, True))
+            backend.export(tmp_path / name)
+        flat = [torch.tensor([value for row in rows for value in row]) for rows in (before, during, frozen, after)]
+        assert distance(flat[1], flat[0]) < 1e-5 and distance(flat[2], flat[0]) < 1e-5 < distance(flat[3], flat[0])
+        results[name] = [sample.tokens for sample in greedy], norm, flat[3]
+    assert results["trl"][:2] == (results["local"][0], pytest.approx(results["local"][1], rel=1e-4))
+    assert distance(results["trl"][2], results["local"][2]) < 1e-4
+    start = adapter_vector(trained.state)
+    assert distance(adapter_vector(tmp_path / "trl") - start, adapter_vector(tmp_path / "local") - start) < 1e-3
+    assert adapter_bytes(tmp_path / "trl") != adapter_bytes(trained.state)
+
+
+def test_an_option_reaches_trl_and_its_refusal_is_one_message(run, capfd):
+    with pytest.raises(UserError, match="workers ended with status 1"):
+        run.sft(backend="trl", sft={"trl": {"loss_type": "nonsense"}})
+    errors = capfd.readouterr().err
+    assert "TRL refused the run" in errors and "nonsense" in errors and "Traceback" not in errors
+
+
+@pytest.mark.parametrize(
+    ("changes", "message"),
+    [
+        ({"sft": {"trl": {"packing": True}}}, r"sft\.trl\.packing is unknown, or is decided by other params"),
+        ({"grpo": {"trl": {"learning_rate": 1.0}}}, "grpo.trl.learning_rate"),
+        ({"grpo": {"rehearsal": 0.5}}, "Set grpo.rehearsal to 0"),
+        ({"grpo": {"top_p": 0.9, "trl": {"use_vllm": True}}}, "Set grpo.top_p to 1"),
+        ({"runtime": {"device": "cuda:1"}}, "gpu_ids"),
+    ],
+)
+def test_a_setting_that_would_be_ignored_is_refused(changes, message):
+    parse_params(changes, "params.yaml")
+    with pytest.raises(UserError, match=message):
+        parse_params({"backend": "trl", **changes}, "params.yaml")
+
+
+def test_every_option_that_may_pass_is_one_of_trls():
+    from trl import GRPOConfig, SFTConfig
+
+    from reprotune.formats.support import TRL_OPTIONS
+
+    for stage, config in (("sft", SFTConfig), ("grpo", GRPOConfig)):
+        assert set(TRL_OPTIONS[stage]) <= config.__dataclass_fields__.keys()
+
+
+def test_a_missing_accelerate_config_is_named_by_the_first_stage_with_a_model(run):
+    with pytest.raises(UserError, match=r"there is no nowhere\.yaml"):
+        run.evaluate(None, backend="trl", runtime={"accelerate_config": "nowhere.yaml"})
