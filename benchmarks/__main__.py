@@ -6,17 +6,17 @@ from pathlib import Path
 
 from benchmarks.measure import measure
 from benchmarks.search import PINNED
-from benchmarks.workloads import CORPUS, DEVICE, WORKLOADS
+from benchmarks.workloads import DATA, DEVICE, WORKLOADS
 
 RESULTS = Path(__file__).with_name("results.json")
 
 
 def main(names: list[str]) -> None:
-    print("Rows:", "the public corpus" if CORPUS.exists() else "made up, of the public corpus's lengths")
+    print("Rows:", "the public data sets" if DATA.exists() else "made up, of the public data sets' lengths")
     results = json.loads(RESULTS.read_text()) if RESULTS.exists() else []
-    size = {"warm_up": 3, "steps": 10} if DEVICE == "cuda" else {"warm_up": 1, "steps": 2}
     for name in names:
-        ours, peer = measure(name, [("ours", {}), ("peer", json.loads(PINNED.read_text())[DEVICE][name])], **size)
+        size = (3, 10) if DEVICE == "cuda" else WORKLOADS[name].cpu_steps
+        ours, peer = measure(name, [("ours", {}), ("peer", json.loads(PINNED.read_text())[DEVICE][name])], *size)
         row = {"name": name, "device": ours["device"], "ours_s": ours["seconds"], "peer_s": peer["seconds"]}
         row |= {"ours_mb": ours["mb"], "peer_mb": peer["mb"]}
         print(f"{row}: {peer['seconds'] / ours['seconds']:.1f}x", flush=True)

@@ -1,4 +1,4 @@
-"""Our side of the benchmark: the very steps that the `sft` and `grpo` stages take."""
+"""Our side of the benchmark: the very steps that the stages take."""
 
 import io
 from collections.abc import Callable, Iterator
@@ -7,15 +7,18 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
-from benchmarks.workloads import ALPHA, LR, MODEL, RANK, ROUTER, Workload, action_for, examples
+from benchmarks.workloads import ALPHA, LR, MODEL, RANK, TASKS, Workload, action_for, examples
 from reprotune.backends import open_backend
+from reprotune.backends.local.backend import LocalBackend
+from reprotune.backends.local.loading import load_model
 from reprotune.backends.protocol import Adam, Sample, Sampler, Sampling
+from reprotune.evaluation import ROWS_AT_ONCE
+from reprotune.formats.examples import Example
 from reprotune.formats.params import GrpoParams, LoraParams, ModelParams, Params, SftParams
 from reprotune.model.chat import Chat
 from reprotune.model.setup import Setup
 from reprotune.rollouts import Player
 from reprotune.running.progress import Monitor
-from reprotune.tasks import open_task
 from reprotune.training.grpo import Grpo
 from reprotune.training.sft import Sft, demonstrations
 
@@ -24,18 +27,18 @@ def run(work: Workload, steps: int, tick: Callable[[], None], settings: dict[str
     model = ModelParams(path=MODEL) if Path(MODEL).is_dir() else ModelParams(name=MODEL)
     params = Params(model=model, lora=LoraParams(rank=RANK, alpha=ALPHA))
     setup = Setup.open(params)
-    backend = open_backend(params, setup.source, None, "grpo" if work.group_size else "sft")
-    rows = examples(work, work.rows * steps)
-    if work.group_size:
+    rows, task = examples(work, work.rows * steps), TASKS[work.data]
+    if work.kind == "evaluate":
+        return _evaluate(setup, work, rows, tick)
+    backend = open_backend(params, setup.source, None, work.kind)
+    if work.kind == "grpo":
         backend.freeze_reference()
-        if work.routing:
+        if work.data == "router":
             _play_whatever_is_drawn(backend, setup.chat)
-        else:
+        elif not work.stops:
             setup.chat.stop_tokens = frozenset()
         options = GrpoParams(prompts_per_step=work.rows, group_size=work.group_size, max_new_tokens=work.new_tokens)
-        player = Player(backend, setup.chat, ROUTER if work.routing else open_task(params))
-        monitor = Monitor("", io.StringIO(), None, [])
-        method = Grpo(player, options, 0, rows, [], monitor, skip_flat=False)
+        method = Grpo(Player(backend, setup.chat, task), options, 0, rows, [], _monitor(), skip_flat=False)
     else:
         rows = demonstrations(setup, rows, "rows")
         method = Sft(backend, SftParams(batch_size=work.rows), 0, rows, [])
@@ -43,6 +46,22 @@ def run(work: Workload, steps: int, tick: Callable[[], None], settings: dict[str
     for step in range(steps):
         # Each step gets the rows that the peer's step of the same number gets.
         replace(method, train=rows[step * work.rows : (step + 1) * work.rows]).update(0, Adam(LR, clip_norm=1.0))
+        tick()
+
+
+def _monitor() -> Monitor:
+    return Monitor("", io.StringIO(), None, [])
+
+
+def _evaluate(setup: Setup, work: Workload, rows: list[Example], tick: Callable[[], None]) -> None:
+    """With an adapter, in the stage's own batches."""
+    model = load_model(setup.params, setup.source, None, train=True).requires_grad_(False)
+    player = Player(LocalBackend(model, setup.params.runtime), setup.chat, TASKS[work.data])
+    tick()
+    for start in range(0, len(rows), work.rows):
+        for batch in range(start, start + work.rows, ROWS_AT_ONCE):
+            chosen = rows[batch : min(batch + ROWS_AT_ONCE, start + work.rows)]
+            player.play(chosen, 1, Sampling(work.new_tokens, setup.chat.stop_tokens), 0)
         tick()
 
 

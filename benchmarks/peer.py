@@ -12,8 +12,9 @@ from transformers import AutoModelForCausalLM, AutoTokenizer, TrainerCallback
 from trl import GRPOConfig, GRPOTrainer, SFTConfig, SFTTrainer
 
 from benchmarks.peer_rollouts import play
-from benchmarks.workloads import ALPHA, DEVICE, LR, MODEL, RANK, Workload, examples
-from reprotune.tasks.memory_routing import MemoryRouting
+from benchmarks.workloads import ALPHA, DEVICE, LR, MODEL, RANK, TASKS, Workload, examples
+from reprotune.formats.examples import Example
+from reprotune.tasks.protocol import Transcript
 
 
 def run(work: Workload, steps: int, tick: Callable[[], None], settings: dict[str, Any]) -> None:
@@ -35,7 +36,10 @@ def run(work: Workload, steps: int, tick: Callable[[], None], settings: dict[str
     base = AutoModelForCausalLM.from_pretrained(MODEL, dtype=dtype, attn_implementation=settings["attention"])
     lora = LoraConfig(r=RANK, lora_alpha=ALPHA, target_modules="all-linear", task_type="CAUSAL_LM")
     model = get_peft_model(base, lora, autocast_adapter_dtype=precision != "bf16 weights and adapter")
-    sequences = work.rows * max(1, work.group_size)
+    rows, tokenizer = examples(work, work.rows * steps), AutoTokenizer.from_pretrained(MODEL)
+    if work.kind == "evaluate":
+        return _generate(model.merge_and_unload().to(DEVICE).eval(), tokenizer, work, rows, settings, tick)
+    sequences = work.rows * work.group_size
     micro_batch = min(settings["micro_batch"], sequences)
     shared = {
         "output_dir": tempfile.mkdtemp(),
@@ -51,29 +55,47 @@ def run(work: Workload, steps: int, tick: Callable[[], None], settings: dict[str
         "save_strategy": "no",
         "disable_tqdm": True,
     }
-    rows = examples(work, work.rows * steps)
-    parts = {"processing_class": AutoTokenizer.from_pretrained(MODEL), "callbacks": [Clock()]}
-    if work.routing:
+    parts = {"processing_class": tokenizer, "callbacks": [Clock()]}
+    if work.data == "router":
         data = Dataset.from_list([{"prompt": str(number)} for number in range(len(rows))])
         config = GRPOConfig(num_generations=work.group_size, shuffle_dataset=False, **shared)
         parts |= {"rollout_func": partial(play, work, rows, settings), "reward_funcs": lambda score, **_: score}
         GRPOTrainer(model, args=config, train_dataset=data, **parts).train()
-    elif work.group_size:
-        data = Dataset.from_list([{"prompt": row.prompt, "gold": row.facts["labels"]} for row in rows])
+    elif work.kind == "grpo":
+        data = Dataset.from_list([{"prompt": row.prompt, "number": number} for number, row in enumerate(rows)])
         config = GRPOConfig(
             num_generations=work.group_size,
             max_completion_length=work.new_tokens,
-            generation_kwargs={"min_new_tokens": work.new_tokens},
+            generation_kwargs=None if work.stops else {"min_new_tokens": work.new_tokens},
+            use_transformers_continuous_batching=settings.get("continuous_batching", False),
             shuffle_dataset=False,
             **shared,
         )
-        GRPOTrainer(model, reward_funcs=_reward, args=config, train_dataset=data, **parts).train()
+        GRPOTrainer(model, reward_funcs=partial(_reward, work, rows), args=config, train_dataset=data, **parts).train()
     else:
         data = Dataset.from_list([{"prompt": row.prompt, "completion": row.messages[-1:]} for row in rows])
-        config = SFTConfig(max_length=None, **shared)
+        config = SFTConfig(max_length=None, padding_free=settings.get("packing", False), **shared)
         SFTTrainer(model, args=config, train_dataset=data, **parts).train()
 
 
-def _reward(completions: list[Any], gold: list[list[str]], **_: Any) -> list[float | None]:
-    pairs = zip(completions, gold, strict=True)
-    return [MemoryRouting().grade_reply(reply[0]["content"], frozenset(labels)).reward for reply, labels in pairs]
+def _reward(work: Workload, rows: list[Example], completions: list[Any], number: list[int], **_: Any) -> list[Any]:
+    played = [
+        Transcript(rows[row], [*rows[row].prompt, *reply]) for row, reply in zip(number, completions, strict=True)
+    ]
+    return [grade.reward for grade in TASKS[work.data].grade(played)]
+
+
+def _generate(
+    model: Any, tokenizer: Any, work: Workload, rows: list[Example], settings: dict[str, Any], tick: Callable[[], None]
+) -> None:
+    """Batched `generate`, sorted by length, with the adapter merged beforehand."""
+    tick()
+    for start in range(0, len(rows), work.rows):
+        talks = [row.prompt for row in rows[start : start + work.rows]]
+        prompts = sorted(tokenizer.apply_chat_template(talks, add_generation_prompt=True, return_dict=False), key=len)
+        for first in range(0, len(prompts), settings["micro_batch"]):
+            ids = {"input_ids": prompts[first : first + settings["micro_batch"]]}
+            batch = tokenizer.pad(ids, padding_side="left", return_tensors="pt").to(DEVICE)
+            drawn = model.generate(**batch, max_new_tokens=work.new_tokens, do_sample=False)
+            tokenizer.batch_decode(drawn[:, batch["input_ids"].shape[1] :])
+        tick()

@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from benchmarks.measure import measure
-from benchmarks.workloads import DEVICE, WORKLOADS
+from benchmarks.workloads import DEVICE, WORKLOADS, Workload
 
 PINNED = Path(__file__).with_name("peer_settings.json")
 # The first choice of each is where the search starts.
@@ -20,13 +20,25 @@ CHOICES: dict[str, list[Any]] = {
 }
 
 
+def choices_for(work: Workload) -> dict[str, list[Any]]:
+    if work.kind == "evaluate":
+        fixed = {name: CHOICES[name][:1] for name in ("precision", "tune_heap")}
+        return fixed | {"attention": ["sdpa", "eager"], "micro_batch": [200, 64] if DEVICE == "cuda" else [16, 32, 8]}
+    if work.data == "router":
+        return CHOICES | {"rollout_attention": ["sdpa", "eager"]}
+    if work.data == "gsm8k":  # packing takes a micro-batch's rows as one sequence, so that a step keeps its rows
+        own = {"packing" if work.kind == "sft" else "continuous_batching": [False, True]}
+        return CHOICES | own | ({} if DEVICE == "cuda" else {"micro_batch": [4, 8, 2]})
+    return CHOICES
+
+
 def search(name: str) -> dict[str, Any]:
     work = WORKLOADS[name]
-    choices = CHOICES | ({"rollout_attention": ["sdpa", "eager"]} if work.routing else {})
+    choices = choices_for(work)
     best = {key: values[0] for key, values in choices.items()}
-    # A whole GRPO step takes minutes on a CPU, so there the search times steps of eight sequences.
-    rows = 8 // max(1, work.group_size)
-    size = {"warm_up": 2, "steps": 3} if DEVICE == "cuda" else {"warm_up": 1, "steps": 1, "rows": rows}
+    # A whole step takes minutes on a CPU, so there the search times steps of 8 sequences, and evaluates 32.
+    rows = 32 if work.kind == "evaluate" else 8 // work.group_size
+    size = {"warm_up": 2, "steps": 3} if DEVICE == "cuda" else {"warm_up": work.cpu_steps[0], "steps": 1, "rows": rows}
 
     def seconds(settings: dict[str, Any]) -> float:
         try:

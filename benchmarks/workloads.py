@@ -5,35 +5,45 @@ import os
 import random
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Literal
 
 import torch
 
 from reprotune.formats.examples import Example
-from reprotune.formats.task_params import RouterParams
+from reprotune.formats.task_params import ReasoningParams, RouterParams
 from reprotune.tasks.memory_routing import CATEGORIES, MemoryRouting
+from reprotune.tasks.reasoning import Reasoning
 from reprotune.tasks.router.task import BudgetRouter
 
 MODEL = os.environ.get("BENCH_MODEL", "HuggingFaceTB/SmolLM2-135M-Instruct")
-CORPUS = Path(os.environ.get("BENCH_DATA", "../shared/data")) / "memory-routing" / "train.jsonl"
+DATA = Path(os.environ.get("BENCH_DATA", "../shared/data"))
 DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
 RANK, ALPHA, LR = 16, 32, 1e-4
 ROUTER = BudgetRouter(RouterParams())
+TASKS = {"memory-routing": MemoryRouting(), "gsm8k": Reasoning(ReasoningParams(system="")), "router": ROUTER}
 
 
 @dataclass(frozen=True)
 class Workload:
-    """One step takes `rows` rows. GRPO samples exactly `new_tokens` tokens, so that both sides do equal work."""
+    """One step takes `rows` rows. Unless it `stops`, every reply has `new_tokens` tokens, so that the work is equal."""
 
+    kind: Literal["sft", "grpo", "evaluate"]
+    data: str
     rows: int
-    group_size: int = 0
+    group_size: int = 1
     new_tokens: int = 0
-    routing: bool = False  # episodes of the budget router, and not rows of memory routing
+    stops: bool = False
+    cpu_steps: tuple[int, int] = (1, 2)  # of warm-up, and timed
 
 
 WORKLOADS = {
-    "grpo-long-prompt": Workload(rows=4, group_size=8, new_tokens=32),
-    "grpo-multi-turn": Workload(rows=2, group_size=8, new_tokens=2, routing=True),
-    "sft-shared-prefix": Workload(rows=16),
+    "grpo-long-prompt": Workload("grpo", "memory-routing", rows=4, group_size=8, new_tokens=32),
+    "grpo-long-completion": Workload("grpo", "gsm8k", rows=4, group_size=8, new_tokens=256, stops=True),
+    "grpo-multi-turn": Workload("grpo", "router", rows=2, group_size=8, new_tokens=2, cpu_steps=(1, 1)),
+    "sft-shared-prefix": Workload("sft", "memory-routing", rows=16),
+    "sft-plain": Workload("sft", "gsm8k", rows=16, cpu_steps=(1, 4)),
+    # A stage evaluates once, so its first pass is the one that counts.
+    "evaluate": Workload("evaluate", "memory-routing", rows=200, new_tokens=32, stops=True, cpu_steps=(0, 1)),
 }
 
 
@@ -43,18 +53,24 @@ def action_for(token: int) -> str:
 
 
 def examples(work: Workload, count: int) -> list[Example]:
-    """Rows of the public memory-routing corpus or, without it, made-up rows of the same lengths."""
-    if work.routing:
-        return [ROUTER.example({"scenario": "hard_multi", "seed": seed}) for seed in range(count)]
-    draw = random.Random(0)
-    if CORPUS.exists():
-        records = [json.loads(line) for line in draw.sample(CORPUS.read_text("utf-8").splitlines(), count)]
+    """Rows of the public data set or, without it, made-up rows of about its lengths."""
+    draw, file = random.Random(0), DATA / work.data / "train.jsonl"
+    if work.data == "router":
+        records = [{"scenario": "hard_multi", "seed": seed} for seed in range(count)]
+    elif file.exists():
+        lines = file.read_text("utf-8").splitlines()
+        records = [json.loads(line) for line in draw.sample(lines * -(-count // len(lines)), count)]
     else:
-        records = [_made_up(draw) for _ in range(count)]
-    return [MemoryRouting().example(record) for record in records]
+        records = [_made_up(work.data, draw) for _ in range(count)]
+    return list(map(TASKS[work.data].example, records))
 
 
-def _made_up(draw: random.Random) -> dict[str, object]:
+def _made_up(data: str, draw: random.Random) -> dict[str, object]:
     words = ["the", "a", "plan", "brand", "team", "launch", "email", "budget", "review", "we", "need", "next", "week"]
-    length = max(80, round(draw.gauss(335, 110)))
-    return {"conversation": " ".join(draw.choices(words, k=length)), "labels": draw.sample(list(CATEGORIES), 2)}
+
+    def text(mean: int) -> str:
+        return " ".join(draw.choices(words, k=max(mean // 4, round(draw.gauss(mean, mean / 3)))))
+
+    if data == "gsm8k":
+        return {"question": text(60), "answer": f"{text(80)}\n#### 7"}
+    return {"conversation": text(335), "labels": draw.sample(list(CATEGORIES), 2)}

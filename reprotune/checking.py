@@ -81,14 +81,17 @@ def _credentials(params: Params) -> str:
     return f"Credentials: the Hub knows this token as {account['name']}."
 
 
+def _mean_reward(task: Task, played: list[Transcript]) -> float:
+    return fmean([found.reward for found in grade(task, played) if found.reward is not None] or [0.0])
+
+
 def _rewards(setup: Setup, task: Task, examples: Sequence[Example]) -> str:
     def mean_reward(replies: list[str]) -> float:
         said = [
             [*row.prompt, {"role": "assistant", "content": text}] for row, text in zip(examples, replies, strict=True)
         ]
         tokens = [setup.chat.turns(messages)[-1].reply for messages in said]
-        grades = grade(task, [Transcript(e, m, tokens=t) for e, m, t in zip(examples, said, tokens, strict=True)])
-        return fmean([found.reward for found in grades if found.reward is not None] or [0.0])
+        return _mean_reward(task, [Transcript(e, m, tokens=t) for e, m, t in zip(examples, said, tokens, strict=True)])
 
     empty = mean_reward([""] * len(examples))
     if not examples[0].answer:
@@ -104,7 +107,7 @@ def _episodes(task: Task, max_turns: int, examples: Sequence[Example]) -> str:
         for row, own in zip(examples, replies, strict=True):
             with closing(task.episode(row, seed_of(row.id))) as episode:
                 played.append(scripted(row, episode, iter(own).__next__, len(own)))
-        return fmean([found.reward for found in grade(task, played) if found.reward is not None] or [0.0])
+        return _mean_reward(task, played)
 
     empty = mean_reward([[assistant("")] * max_turns] * len(examples))
     if examples[0].demonstrates:

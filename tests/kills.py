@@ -101,13 +101,13 @@ def differences(project, expected):
 def main(kills=50, per_run=5, at_once=2):
     with tempfile.TemporaryDirectory() as scratch:
         start = Project.create(Path(scratch) / "start", **LONG)
-        unbroken, began = start.copy(Path(scratch) / "unbroken"), time.monotonic()
+        unbroken, began = start.copy(Path(scratch) / "unbroken", warm=None), time.monotonic()
         assert stages_run(unbroken.run("dvc repro")) == ORDER
         seconds, expected = time.monotonic() - began, unbroken.results()
         print(f"An unbroken run takes {seconds:.0f} s.", flush=True)
 
         def trial(seed):
-            project = start.copy(Path(scratch) / str(seed))
+            project = start.copy(Path(scratch) / str(seed), warm=None)
             landed = broken_run(project, per_run, seconds / len(ORDER), random.Random(seed))
             wrong = differences(project, expected)
             print(f"{seed}: {', '.join(landed)}: {wrong or 'the same bytes'}", flush=True)

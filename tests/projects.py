@@ -12,6 +12,7 @@ from ruamel.yaml import YAML
 
 from tests import tiny
 from tests.runs import SMALL, merged
+from tests.warm import folder_with_python
 
 _COPIED = [
     "reprotune",
@@ -39,8 +40,10 @@ LEARNS = {
 
 
 class Project:
-    def __init__(self, folder, python=sys.executable):
-        self.folder, self.python = folder, python
+    """With the name of a `warm` server, stages are forked from it."""
+
+    def __init__(self, folder, python=sys.executable, warm=None):
+        self.folder, self.python, self.warm = folder, python, warm
 
     @classmethod
     def create(cls, folder, **changes):
@@ -57,8 +60,8 @@ class Project:
         project.commit()
         return project
 
-    def copy(self, folder):
-        return Project(shutil.copytree(self.folder, folder))
+    def copy(self, folder, warm="shared"):
+        return Project(shutil.copytree(self.folder, folder), warm=warm)
 
     def set(self, **changes):
         path, yaml = self.folder / "params.yaml", YAML(typ="safe")
@@ -70,11 +73,12 @@ class Project:
 
     def start(self, command, **options):
         program, *arguments = command.split() if isinstance(command, str) else command
-        path = f"{Path(self.python).parent}{os.pathsep}{os.environ['PATH']}"
+        pythons = [folder_with_python(self.warm)] if self.warm else []
+        path = os.pathsep.join(map(str, [*pythons, Path(self.python).parent, os.environ["PATH"]]))
         environment = os.environ | _GIT | {"PATH": path, "DVC_SITE_CACHE_DIR": str(self.folder.parent / "dvc-site")}
         streams = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "stderr": subprocess.STDOUT} | options
         line = [self.python, *PROGRAMS[program], *arguments] if program in PROGRAMS else [program, *arguments]
-        return subprocess.Popen(line, cwd=self.folder, env=environment, text=True, start_new_session=True, **streams)
+        return subprocess.Popen(line, cwd=self.folder, env=environment, text=True, process_group=0, **streams)
 
     def run(self, command, fails=False, typed="", **options):
         process = self.start(command, **options)

@@ -157,7 +157,7 @@ def test_the_recipe_runs_as_a_pipeline_and_its_class_is_a_dep(tmp_path, llama, m
     settings = editing.flattened(SMALL) | {"model.path": str(llama), "sft.steps": 40, "sft.validate_every": 40}
     settings |= {"evaluate.max_rows": 12, "grpo.turn_credit": 0.5, "data.max_rows": 200}
     create(tmp_path / "p", "environment", None, None, [f"{name}={json.dumps(v)}" for name, v in settings.items()])
-    project = Project(tmp_path / "p")
+    project = Project(tmp_path / "p", warm="shared")
     monkeypatch.chdir(project.folder)
     assert any("demonstrations earn 0." in line for line in check(load_params(Path("params.yaml"))))
     assert stages_run(project.run("dvc repro")) == ORDER

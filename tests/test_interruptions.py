@@ -28,7 +28,7 @@ def resumed_at(output, stage):
 
 
 def test_pitfalls_16_and_25_a_run_killed_again_and_again_equals_a_temporary_experiment(start, tmp_path):
-    unbroken, project = start.copy(tmp_path / "unbroken"), start.copy(tmp_path / "broken")
+    unbroken, project = start.copy(tmp_path / "unbroken", warm="another hash seed"), start.copy(tmp_path / "broken")
     unbroken.run("dvc exp run --temp -n whole")
     unbroken.run("dvc exp apply whole")
 
@@ -44,7 +44,7 @@ def test_pitfalls_16_and_25_a_run_killed_again_and_again_equals_a_temporary_expe
     assert re.search(r"Stopped at step \d+ of 16\. Verdict so far: .* validation score by", output)
     project.run(re.search("reprotune export .*", output)[0].replace("models/export", str(tmp_path / "export")))
     assert (tmp_path / "export/adapter_model.safetensors").exists()
-    assert kills.broken_run(project, 2, 6, random.Random(1), stages=["evaluate@grpo", "report", "release"])
+    assert kills.broken_run(project, 2, 1, random.Random(1), stages=["evaluate@grpo", "report", "release"])
     assert kills.differences(project, unbroken.results()) == []
 
 

@@ -1,5 +1,8 @@
 """`backend: trl`, in real processes under Accelerate, against the local back end."""
 
+import signal
+
+import psutil
 import pytest
 import torch
 
@@ -7,6 +10,9 @@ from reprotune import UserError
 from reprotune.backends import open_backend
 from reprotune.backends.protocol import Adam, Datum, Loss, Request, Sampling
 from reprotune.formats.params import parse_params
+from reprotune.formats.storage import read_figures
+from tests.kills import ORDER, kill_at
+from tests.projects import Project, stages_run
 from tests.runs import adapter_bytes, adapter_vector, distance
 
 TWO_CPUS = "distributed_type: MULTI_CPU\nnum_processes: 2\nmain_process_ip: 127.0.0.1\nmain_process_port: 0\n"
@@ -64,6 +70,20 @@ def test_grpo_in_two_processes_samples_scores_and_steps_as_the_local_back_end_do
     start = adapter_vector(trained.state)
     assert distance(adapter_vector(tmp_path / "trl") - start, adapter_vector(tmp_path / "local") - start) < 1e-3
     assert adapter_bytes(tmp_path / "trl") != adapter_bytes(trained.state)
+
+
+def test_dvc_repro_in_two_processes_survives_ctrl_c_and_leaves_no_process(tmp_path, two):
+    changes = {"backend": "trl", "runtime": two, "sft": {"steps": 25}, "grpo": {"trl": {"loss_type": "dr_grpo"}}}
+    project = Project.create(tmp_path / "start", **changes).copy(tmp_path / "project")
+    assert "Stopped at step" in kill_at(project, "grpo", signal.SIGINT, step=1)
+    output = project.run("dvc repro")
+    assert stages_run(output) == ORDER[5:]
+    assert "grpo: resuming at" in output and "2 processes" in output
+    steps = read_figures(project.folder / "metrics/grpo.csv")
+    assert [row["step"] for row in steps] == [1, 2, 3, 4]
+    assert steps[0]["kl"] < 1e-8 < steps[-1]["kl"]  # after resuming, the reference is still the saved state
+    assert max(row.get("sampler_gap", 0) for row in steps) < 1e-4
+    assert not [found for found in psutil.process_iter(["cwd"]) if found.info["cwd"] == str(project.folder)]
 
 
 def test_an_option_reaches_trl_and_its_refusal_is_one_message(run, capfd):

@@ -5,7 +5,7 @@ import importlib.util
 import inspect
 import sys
 import traceback
-from collections.abc import Iterator
+from collections.abc import Callable, Collection, Iterator
 from contextlib import contextmanager
 from functools import cache
 from pathlib import Path
@@ -14,6 +14,7 @@ from typing import Any
 
 from reprotune import UserError
 from reprotune.exits import without_secrets
+from reprotune.formats.records import column_key
 
 
 @contextmanager
@@ -30,6 +31,14 @@ def blaming(path: Path) -> Iterator[None]:
             f"{path.parent / file.relative_to(folder)}, line {line}" for file, line in frames if folder in file.parents
         ]
         raise UserError(without_secrets(f"{[path, *places][-1]}: {type(error).__name__}: {error}")) from None
+
+
+def keywords_for(function: Callable[..., Any], offered: Collection[str]) -> dict[str, str]:
+    """Each keyword to call `function` with, and which of `offered` fills it. `gold_answer` takes `Gold Answer`."""
+    parameters, by_key = inspect.signature(function).parameters.values(), {column_key(name): name for name in offered}
+    named = {p.name: by_key[column_key(p.name)] for p in parameters if column_key(p.name) in by_key}
+    takes_any = any(parameter.kind == parameter.VAR_KEYWORD for parameter in parameters)
+    return {name: name for name in offered if takes_any} | named
 
 
 def awaited(result: Any) -> Any:

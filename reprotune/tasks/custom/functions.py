@@ -11,7 +11,7 @@ from typing import Any
 from reprotune import UserError
 from reprotune.formats.records import column_key
 from reprotune.formats.storage import Row
-from reprotune.tasks.own_code import awaited, blaming, load_named
+from reprotune.tasks.own_code import awaited, blaming, keywords_for, load_named
 from reprotune.tasks.protocol import Transcript
 
 SUPPLIED = ("prompts", "completions", "completion_ids", "trainer_state", "log_metric", "log_extra")
@@ -38,10 +38,7 @@ class Function:
     def start(self, keywords: Row, objects: Row) -> Any:
         """The function's result, or what to await for it. It gets copies of `keywords`, since it may change them."""
         keywords = keywords | objects
-        by_key = {column_key(name): name for name in keywords}
-        named = {p.name: by_key[column_key(p.name)] for p in self._parameters if column_key(p.name) in by_key}
-        takes_any = any(parameter.kind == parameter.VAR_KEYWORD for parameter in self._parameters)
-        given = (keywords if takes_any else {}) | {name: keywords[source] for name, source in named.items()}
+        given = {name: keywords[source] for name, source in keywords_for(self._function, keywords).items()}
         with blaming(self._path):
             return self._function(**{name: v if name in objects else deepcopy(v) for name, v in given.items()})
 

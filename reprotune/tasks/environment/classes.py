@@ -11,11 +11,10 @@ import numpy as np
 from reprotune import UserError
 from reprotune.exits import without_secrets
 from reprotune.formats.examples import Message
-from reprotune.formats.records import column_key
 from reprotune.formats.storage import Row, seed_of
 from reprotune.tasks import conversations
 from reprotune.tasks.environment.play import Feedback, Malformed, World
-from reprotune.tasks.own_code import awaited, blaming, load_named
+from reprotune.tasks.own_code import awaited, blaming, keywords_for, load_named
 
 
 class OwnClass:
@@ -53,11 +52,7 @@ class _Own(World):
         self._seed = seed
         self.instance = self._run(self._source.make)
         given, start = deepcopy(columns) | {"seed": seed}, getattr(self.instance, method)
-        parameters = inspect.signature(start).parameters.values()
-        by_key = {column_key(name): value for name, value in given.items()}
-        named = {p.name: by_key[column_key(p.name)] for p in parameters if column_key(p.name) in by_key}
-        takes_any = any(parameter.kind == parameter.VAR_KEYWORD for parameter in parameters)
-        told = self._run(lambda: start(**(given if takes_any else {}) | named))
+        told = self._run(lambda: start(**{name: given[key] for name, key in keywords_for(start, given).items()}))
         return conversations.messages_in(told, method) if isinstance(told, list) else "" if told is None else str(told)
 
     def _run(self, work: Callable[[], Any], mistakes: tuple[type[Exception], ...] = ()) -> Any:
