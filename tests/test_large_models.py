@@ -12,7 +12,7 @@ from reprotune.formats import extras
 from reprotune.shipping.merging import merge
 from reprotune.shipping.release import assemble
 from tests import tiny
-from tests.runs import Run, backend_for, distance, take_gradient
+from tests.runs import Run, adapter_vector, backend_for, distance, take_gradient
 
 FOUR_BITS = {"model": {"quantize": "4bit"}}
 NF4 = {"load_in_4bit": True, "bnb_4bit_quant_type": "nf4", "bnb_4bit_use_double_quant": True}
@@ -89,6 +89,13 @@ def test_a_4_bit_run_trains_exports_predicts_and_merges(wide, tmp_path, stored):
     else:
         with pytest.raises(UserError, match=r"trained with another model\.quantize"):
             run.evaluate(run.state, model={"quantize": None})
+
+
+def test_trl_trains_4_bit_weights_as_the_local_back_end_does_and_keeps_its_adapter_in_float32(wide, tmp_path):
+    run = Run(tmp_path, wide, model={"quantize": "4bit", "dtype": "bfloat16"}, runtime={"gradient_checkpointing": True})
+    local, trl = ([row["validation_loss"] for row in run.sft(backend=name).validations] for name in ("local", "trl"))
+    assert trl == pytest.approx(local, rel=0.05)
+    assert adapter_vector(run.folder / "sft/last").dtype == torch.float32
 
 
 @pytest.mark.parametrize(

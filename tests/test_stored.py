@@ -5,12 +5,15 @@ from pathlib import Path
 
 import pytest
 
+from reprotune.backends.tinker.backend import _remote
 from reprotune.formats.examples import read_split, settled
 from reprotune.formats.params import Params, RuntimeParams, load_params
 from reprotune.formats.predictions import read_evaluations
 from reprotune.formats.storage import FORMAT, read_figures, read_versioned
+from reprotune.model.setup import Setup
 from reprotune.report.findings import Findings
 from reprotune.running.checkpoints import Checkpoints
+from reprotune.running.tokens import Tokens
 from reprotune.shipping.manifest import Release
 from reprotune.training.loop import History
 from tests.runs import adapter_bytes, backend_for
@@ -62,3 +65,17 @@ def test_what_episodes_store_opens(stored):
     assert (episode.asked, len(episode.reply.splitlines())) == ("110c 20 left", 39)
     findings = Findings.restored(read_versioned(stored / "budget-router/findings.json"))
     assert findings.baseline_metrics["heuristic"]["exhausted"] == 0
+
+
+def test_what_a_run_on_tinker_stores_opens(stored):
+    assert load_params(stored / "tinker/params.yaml").backend == "tinker"
+    assert _remote(stored / "tinker").startswith("tinker://")
+    assert Tokens(stored / "tinker/tokens.json", 100).exhausted
+
+
+def test_a_manifest_that_names_no_quantisation_is_of_full_weights(stored):
+    folder = stored / "checkpoints/000001/content/best"
+    manifest, setup = read_versioned(folder / "manifest.json"), Setup(Params(), None, None)
+    vars(setup)["origin"] = manifest | {"quantize": None}
+    assert "quantize" not in manifest
+    assert setup.verify(folder) == manifest

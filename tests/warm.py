@@ -17,7 +17,8 @@ import tempfile
 from functools import cache
 from pathlib import Path
 
-_HEAVY = {"sft", "save_state", "grpo", "evaluate", "release"}
+_HEAVY = {"sft", "save_state", "grpo", "evaluate", "report", "release"}
+_IMPORTED = ["peft.tuners.lora.bnb", "transformers.models.llama.modeling_llama", "sklearn.linear_model", "typer"]
 
 
 @cache
@@ -49,10 +50,11 @@ def _call(door, *arguments):
 
 def _serve(descriptor):
     import gc
+    import importlib
 
     os.environ["TRANSFORMERS_VERBOSITY"] = "error"
-    import peft  # noqa: F401
-    from transformers import AutoModelForCausalLM, AutoTokenizer, LlamaForCausalLM  # noqa: F401
+    for name in _IMPORTED:
+        importlib.import_module(name)
 
     gc.freeze()
     door = socket.socket(fileno=int(descriptor))

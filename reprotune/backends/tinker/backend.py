@@ -1,5 +1,6 @@
 """The back-end protocol on Tinker's SDK."""
 
+import json
 from collections import defaultdict
 from collections.abc import Sequence
 from pathlib import Path
@@ -18,7 +19,7 @@ from reprotune.formats.params import Params
 from reprotune.formats.storage import read_versioned
 from reprotune.formats.support import ATTENTION, MLP
 from reprotune.model.setup import MANIFEST
-from reprotune.model.source import Source
+from reprotune.model.source import ADAPTER_CONFIG, Source
 
 SCRATCH_SECONDS = 14 * 24 * 3600  # the life of a checkpoint that `keep` is not called on
 _EXPORT_SECONDS = 3600  # the least that Tinker allows
@@ -43,6 +44,7 @@ class TinkerBackend(Backend):
                     f"{adapter} points to {_remote(adapter)}, which has expired, was deleted or is another account's. "
                     f"Train it again with `dvc repro -f -s {stage}`, and then run `dvc repro`."
                 )
+            self._targets = set(json.loads((adapter / ADAPTER_CONFIG).read_bytes())["target_modules"])
             self._trainer = wait(lambda: session.create_training_client_from_state(_remote(adapter)).result())
         elif train:
             # PEFT's all-linear leaves the output layer out, and so do we.
