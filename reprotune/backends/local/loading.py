@@ -1,6 +1,7 @@
 """A stock transformers model with a stock PEFT adapter, on the best device and dtype at hand, and its files."""
 
 import errno
+import logging
 import warnings
 from dataclasses import replace
 from pathlib import Path
@@ -19,6 +20,8 @@ from reprotune.formats.storage import write_json
 from reprotune.model.source import ADAPTER_CONFIG, ADAPTER_WEIGHTS, Source, is_whole, loading
 
 State = dict[str, torch.Tensor]
+# At import it warns that it lacks a kernel for a layout that is never used here.
+logging.getLogger("bitsandbytes.backends.cpu.ops").setLevel(logging.ERROR)
 
 
 def load_model(params: Params, source: Source, adapter: Path | None, train: bool, placed: bool = True) -> Any:
