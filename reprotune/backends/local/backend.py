@@ -34,6 +34,7 @@ class LocalBackend(Backend):
         self._dropouts = [module for name, module in model.named_modules() if ".lora_dropout." in name]
         self._reference: list[Tensor] = []
         self._budget = runtime.micro_batch_tokens or _default_budget(self._network, runtime.gradient_checkpointing)
+        self._cache_tokens = self._budget * _cached_per_trained_token(self._network, runtime.gradient_checkpointing)
         accelerate(model)
         if runtime.gradient_checkpointing:
             recompute_layers(model)
@@ -104,7 +105,7 @@ class LocalBackend(Backend):
     @contextmanager
     def _sampler(self, sampling: Sampling, remembers: bool) -> Iterator[Sampler]:
         is_rollout = bool(self._weights) and sampling.temperature > 0
-        sample = sampler.Sampler(self._network, sampling, self._budget, self.packed, remembers)
+        sample = sampler.Sampler(self._network, sampling, self._budget, self._cache_tokens, self.packed, remembers)
         with self._explaining_memory(remembers), merged(self._network) if is_rollout else nullcontext():
             yield torch.inference_mode()(sample.__call__)
 
@@ -136,6 +137,13 @@ class LocalBackend(Backend):
     def _explaining_memory(self, conversing: bool = False) -> AbstractContextManager[None]:
         lower = f"Set runtime.micro_batch_tokens below {self._budget}, or turn on runtime.gradient_checkpointing,"
         return explaining_memory("Lower runtime.episodes_at_once" if conversing else lower)
+
+
+def _cached_per_trained_token(model: Any, checkpointing: bool) -> int:
+    """So that the sampler's cache takes less memory than a pack that waits for its backward pass."""
+    config = model.config.get_text_config()
+    heads = getattr(config, "num_attention_heads", 1)
+    return 12 if checkpointing else 12 * heads // (getattr(config, "num_key_value_heads", None) or heads)
 
 
 def _default_budget(model: Any, checkpointing: bool) -> int:

@@ -62,7 +62,7 @@ class Lanes:
             part = slice(*np.searchsorted(sources, [span.start, span.stop]))
             self._write(layer, lane[part], column[part], memory.index_select(2, source[part] - span.start))
 
-        walk(self.model, tree, wanted, budget, lambda _, found: logits.append(found), store)
+        walk(self.model, tree, wanted, budget, lambda at, found: logits.append(found[: at.stop - at.start]), store)
         return torch.cat(logits)[self.tensor(row_of)]
 
     def follow(self, earlier: "Lanes", budget: int) -> Tensor:

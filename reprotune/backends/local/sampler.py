@@ -16,7 +16,6 @@ from reprotune.backends.local.lanes import Lanes
 from reprotune.backends.protocol import Request, Sample, Sampling
 
 WIDTH = 8  # samples in a lane
-_CACHED_PER_TRAINED_TOKEN = 16  # a cached token takes far less memory than one that waits for a backward pass
 Wave = list[list[int]]  # each lane's requests
 
 
@@ -27,12 +26,13 @@ class Sampler:
     model: Any
     sampling: Sampling
     budget: int
+    cache_tokens: int
     packed: bool
     remembers: bool = False
     _earlier: Lanes | None = None
 
     def __call__(self, requests: Sequence[Request]) -> list[Sample]:
-        room = math.inf if self.remembers else self.budget * _CACHED_PER_TRAINED_TOKEN
+        room = math.inf if self.remembers else self.cache_tokens
         found: dict[int, Sample] = {}
         for wave in _waves(requests, self.sampling, room if self.packed else 0):
             order = [index for lane in wave for index in lane]
@@ -60,6 +60,8 @@ def _waves(requests: Sequence[Request], sampling: Sampling, cache_tokens: float)
         by_prompt[tuple(request.prompt)].append(index)
     # Every lane pays for the widest one's seats, and late in a conversation few prompts are still equal.
     width = min(WIDTH, -(-len(requests) // max(1, len(by_prompt))))
+    if all(len(prompt) < sampling.max_new_tokens for prompt in by_prompt):
+        width = min(width, WIDTH // 2)  # each sample also reads its neighbours' keys, which here outweigh the prompt's
     wave: Wave = []
     for prompt in sorted(by_prompt, key=len) if cache_tokens < math.inf else by_prompt:
         for start in range(0, len(by_prompt[prompt]), width):

@@ -7,7 +7,6 @@ from typing import Any
 import numpy as np
 import torch
 from torch import Tensor
-from torch.utils.checkpoint import checkpoint
 
 from reprotune.backends.local.tree import Indices, Tree
 from reprotune.backends.local.walk import walk
@@ -62,7 +61,7 @@ class _Targets:
     def score(self, logits: Tensor, rows: Indices, entries: Indices) -> Tensor | None:
         """Record the log-probs of the tokens at `entries`, which `rows` of `logits` predict, and return their loss."""
         chosen = torch.from_numpy(entries).to(logits.device)
-        logprobs = _token_logprobs(logits, rows, self.tokens[chosen], self.temperature)
+        logprobs = _TokenLogprobs.apply(logits, rows, self.tokens[chosen], self.temperature)
         self.found[chosen] = logprobs.detach()
         if self.loss is None:
             return None
@@ -78,15 +77,31 @@ class _Targets:
         return [reply.tolist() for reply in np.split(self.found.cpu().numpy(), self.offsets[1:-1])]
 
 
-def _token_logprobs(logits: Tensor, rows: Indices, tokens: Tensor, temperature: float) -> Tensor:
+class _TokenLogprobs(torch.autograd.Function):
     """Float32 copies of the vocabulary exist for a few rows at a time, in the backward pass too. `rows` is sorted."""
 
-    def pick(chunk: Tensor, chunk_rows: Tensor, chunk_tokens: Tensor) -> Tensor:
-        scaled = chunk.float() if temperature == 1 else chunk.float() / temperature
-        return scaled.log_softmax(-1)[chunk_rows, chunk_tokens]
+    @staticmethod
+    def forward(ctx: Any, logits: Tensor, rows: Indices, tokens: Tensor, temperature: float) -> Tensor:
+        size = max(1, (2**25 if logits.is_cuda else 2**20) // logits.shape[1])
+        ctx.counts = np.bincount(rows // size, minlength=-(-len(logits) // size)).tolist()
+        within = torch.from_numpy(rows % size).to(logits.device)
+        ctx.places = list(zip(within.split(ctx.counts), tokens.split(ctx.counts), strict=True))
+        ctx.size, ctx.temperature = size, temperature
+        ctx.save_for_backward(logits)
+        chunks = zip(logits.split(size), ctx.places, strict=True)
+        return torch.cat([_scaled(chunk, temperature).log_softmax(-1)[places] for chunk, places in chunks])
 
-    size = max(1, (2**25 if logits.is_cuda else 2**20) // logits.shape[1])
-    counts = np.bincount(rows // size).tolist()
-    within = torch.from_numpy(rows % size).to(logits.device)
-    chunks = zip(logits.split(size), within.split(counts), tokens.split(counts), strict=True)
-    return torch.cat([checkpoint(pick, *chunk, use_reentrant=False, preserve_rng_state=False) for chunk in chunks])
+    @staticmethod
+    def backward(ctx: Any, d_logprobs: Tensor) -> tuple[Tensor, None, None, None]:
+        [logits] = ctx.saved_tensors
+        d_logits, d_picked = torch.empty_like(logits), (d_logprobs / ctx.temperature).split(ctx.counts)
+        chunks = zip(logits.split(ctx.size), d_logits.split(ctx.size), ctx.places, d_picked, strict=True)
+        for chunk, d_chunk, places, picked in chunks:
+            by_row = picked.new_zeros(len(chunk)).index_add_(0, places[0], picked)
+            wide = _scaled(chunk, ctx.temperature).softmax(-1).mul_(-by_row[:, None])
+            d_chunk.copy_(wide.index_put_(places, picked, accumulate=True))  # a sure token's two terms nearly cancel
+        return d_logits, None, None, None
+
+
+def _scaled(logits: Tensor, temperature: float) -> Tensor:
+    return logits.float() if temperature == 1 else logits.float() / temperature

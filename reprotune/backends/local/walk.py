@@ -14,7 +14,7 @@ from torch import Tensor
 from reprotune.backends.local.attention import pack_kernel, round_up
 from reprotune.backends.local.tree import Indices, Tree
 
-# (which of the wanted tokens these are, their logits) -> a loss, or None
+# (which of the wanted tokens these are, their logits and then a few rows of padding) -> a loss, or None
 OnLogits = Callable[[slice, Tensor], Tensor | None]
 # (layer, the pack's range in the tree, its keys and values [2, K, T, D])
 OnMemory = Callable[[int, slice, Tensor], None]
@@ -61,7 +61,7 @@ class _Pack:
         )
         keep = self._tensor(np.pad(rows, (0, round_up(max(1, len(rows)), 8) - len(rows))))
         output = self.model(tokens, position_ids=positions, logits_to_keep=keep, use_cache=False, attend=self._attend)
-        return output.logits.squeeze(0)[: len(rows)]
+        return output.logits.squeeze(0)
 
     def backward(self) -> None:
         roots = [(memory, copy.grad) for memory, copy in self.lent.values() if copy.grad is not None]
