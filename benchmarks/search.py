@@ -28,7 +28,7 @@ def choices_for(work: Workload) -> dict[str, list[Any]]:
         return CHOICES | {"rollout_attention": ["sdpa", "eager"]}
     if work.data == "gsm8k":  # packing takes a micro-batch's rows as one sequence, so that a step keeps its rows
         own = {"packing" if work.kind == "sft" else "continuous_batching": [False, True]}
-        return CHOICES | own | ({} if DEVICE == "cuda" else {"micro_batch": [4, 8, 2]})
+        return CHOICES | own | ({} if DEVICE == "cuda" else {"micro_batch": [4, 8, 2, 1]})
     return CHOICES
 
 
