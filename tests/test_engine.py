@@ -12,6 +12,7 @@ from transformers import AutoModelForCausalLM
 from reprotune import UserError
 from reprotune.backends import open_backend
 from reprotune.backends.local import attention, probe
+from reprotune.backends.local.decoder import Decoder
 from reprotune.backends.local.drawing import Draws
 from reprotune.backends.protocol import Adam, Datum, Loss, Request, Sampling
 from reprotune.model.setup import Setup
@@ -178,6 +179,21 @@ def test_a_kept_cache_gives_what_a_fresh_one_does(tmp_path, kind, tokens, device
             told = [random.integers(768, size=random.choice([0, 5, 50])).tolist() for _ in talks]
             grown = [talk + drawn.tokens + more for talk, drawn, more in zip(talks, samples, told, strict=True)]
             talks = [*grown[2:], talks[2], grown[3][:20] + grown[3][25:], random.integers(768, size=9).tolist()]
+
+
+@pytest.mark.parametrize(("kind", "tokens", "group"), [("llama", None, 1), ("qwen3", 48, 3), ("gpt2", 400, 1)])
+def test_a_start_that_all_prompts_share_is_cached_once(tmp_path, kind, tokens, group, device, monkeypatch):
+    """The start spans packs, and is the whole of one prompt."""
+    backend, model = pair(tmp_path, kind, device, tokens=tokens)
+    random, waves, run = np.random.default_rng(0), [], Decoder.run
+    monkeypatch.setattr(Decoder, "run", lambda self: (waves.append(self.lanes), run(self)))
+    start = random.integers(768, size=150).tolist()
+    prompts = [start + random.integers(768, size=3 * number).tolist() for number in range(12)]
+    requests = [Request(prompt, seed) for seed, prompt in enumerate(prompts * group)]
+    for request, sample in zip(requests, backend.sample(requests, Sampling(12, STOPS, 0.7)), strict=True):
+        expected = plain_logprobs(model, Datum(request.prompt, sample.tokens), 0.7)
+        assert sample.logprobs == pytest.approx(expected.tolist(), abs=1e-4)
+    assert (waves[0].shared, waves[0].lengths.min()) == (149, 1)
 
 
 def test_a_turn_computes_only_what_is_new(llama):

@@ -14,7 +14,7 @@ from torch import Tensor
 
 from reprotune.backends.local import sampler
 from reprotune.backends.local.heap import tune_heap
-from reprotune.backends.local.layers import accelerate, merged, recompute_layers
+from reprotune.backends.local.layers import accelerate, frozen, recompute_layers
 from reprotune.backends.local.loading import load_adapter, load_whole, save_adapter, save_whole
 from reprotune.backends.local.probe import pack_if_exact
 from reprotune.backends.local.scoring import score_packed, score_plain
@@ -106,15 +106,15 @@ class LocalBackend(Backend):
     def _sampler(self, sampling: Sampling, remembers: bool) -> Iterator[Sampler]:
         is_rollout = bool(self._weights) and sampling.temperature > 0
         sample = sampler.Sampler(self._network, sampling, self._budget, self._cache_tokens, self.packed, remembers)
-        with self._explaining_memory(remembers), merged(self._network) if is_rollout else nullcontext():
+        with self._explaining_memory(remembers), frozen(self._network, merge=is_rollout):
             yield torch.inference_mode()(sample.__call__)
 
     @contextmanager
     def _as_reference(self) -> Iterator[None]:
         current = [weight.data for weight in self._weights]
         try:
-            for weight, frozen in zip(self._weights, self._reference, strict=True):
-                weight.data = frozen
+            for weight, reference in zip(self._weights, self._reference, strict=True):
+                weight.data = reference
             yield
         finally:
             for weight, own in zip(self._weights, current, strict=True):
@@ -143,7 +143,7 @@ def _cached_per_trained_token(model: Any, checkpointing: bool) -> int:
     """So that the sampler's cache takes less memory than a pack that waits for its backward pass."""
     config = model.config.get_text_config()
     heads = getattr(config, "num_attention_heads", 1)
-    return 12 if checkpointing else 12 * heads // (getattr(config, "num_key_value_heads", None) or heads)
+    return 8 if checkpointing else 8 * heads // (getattr(config, "num_key_value_heads", None) or heads)
 
 
 def _default_budget(model: Any, checkpointing: bool) -> int:

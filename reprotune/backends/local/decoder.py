@@ -30,7 +30,8 @@ class Decoder:
         self.used = lanes.lengths.copy()  # columns, by lane
         self.lane_of = np.repeat(np.arange(len(sizes)), sizes)
         self.slot_of = np.concatenate([np.arange(size) for size in sizes])
-        self.rows, self.positions = lanes.tensor(np.arange(sum(sizes))), lanes.tensor(self.used[self.lane_of])
+        self.rows = lanes.tensor(np.arange(sum(sizes)))
+        self.positions = lanes.tensor(lanes.shared + self.used[self.lane_of])
         self.mask = lanes.mask(np.repeat(self.used[:, None], self.width, 1))
         self.zero = self.mask.new_zeros(())
         self.tokens = draws.next(logits[lanes.tensor(self.lane_of)], self.rows)

@@ -1,6 +1,7 @@
 """The sampler's cache: one row (a lane) of keys and values for each prompt, filled afresh or from the turn before.
 
-Shapes: T tokens, L lanes, W seats for queries in a lane, C cache columns; K, G and D as in `attention`.
+Shapes: T tokens, L lanes, W seats for queries in a lane, C cache columns, P tokens that all prompts start with; K, G
+and D as in `attention`.
 """
 
 from bisect import bisect
@@ -35,38 +36,47 @@ class Seating:
 
 
 class Lanes:
-    """A prompt's keys lie in the columns of their positions. Later columns are the decoder's to use."""
+    """The first `shared` tokens' keys lie once in the trunk, and the rest of a prompt's in its lane's first columns.
 
-    def __init__(self, model: Any, prompts: Sequence[Sequence[int]], spare: int) -> None:
-        self.model, self.like = model, model.get_input_embeddings().weight
+    Later columns are the decoder's to use.
+    """
+
+    def __init__(self, model: Any, prompts: Sequence[Sequence[int]], spare: int, shared: int = 0) -> None:
+        self.model, self.like, self.shared = model, model.get_input_embeddings().weight, shared
         self.prompts = [tuple(prompt) for prompt in prompts]
-        self.lengths = np.array([len(prompt) for prompt in prompts])
+        self.lengths = np.array([len(prompt) - shared for prompt in prompts])
         self.columns = round_up(int(self.lengths.max()) + spare, 64)
-        self.layers: dict[int, Tensor] = {}  # [2, L, K, C, D]
+        self.layers: dict[int, Tensor] = {}  # [2, K, L, C, D]
+        self.trunk: dict[int, Tensor] = {}  # [2, K, P, D]
 
     def fill(self, budget: int) -> Tensor:
         """Compute the prompts as one tree, and return each lane's next logits."""
         tree = Tree.of(self.prompts)
-        sources = np.concatenate(tree.paths)
+        sources = np.concatenate([path[self.shared :] for path in tree.paths])
         order = np.argsort(sources, kind="stable")
         sources = sources[order]
         lanes = np.repeat(np.arange(len(self.prompts)), self.lengths)[order]
-        lane, column, source = map(self.tensor, (lanes, tree.positions[sources], sources))
+        lane, column, source = map(self.tensor, (lanes, tree.positions[sources] - self.shared, sources))
         wanted, row_of = np.unique([path[-1] for path in tree.paths], return_inverse=True)
         logits: list[Tensor] = []
 
         def store(layer: int, span: slice, memory: Tensor) -> None:
             if layer not in self.layers:
                 _, heads, _, size = memory.shape
-                self.layers[layer] = memory.new_zeros(2, len(self.prompts), heads, self.columns, size)
+                self.layers[layer] = memory.new_zeros(2, heads, len(self.prompts), self.columns, size)
+                self.trunk[layer] = memory.new_empty(2, heads, self.shared, size)
+            self.trunk[layer][:, :, span] = memory[:, :, : max(0, self.shared - span.start)]
             part = slice(*np.searchsorted(sources, [span.start, span.stop]))
-            self._write(layer, lane[part], column[part], memory.index_select(2, source[part] - span.start))
+            self.layers[layer][:, :, lane[part], column[part]] = memory.index_select(2, source[part] - span.start)
 
         walk(self.model, tree, wanted, budget, lambda at, found: logits.append(found[: at.stop - at.start]), store)
         return torch.cat(logits)[self.tensor(row_of)]
 
     def follow(self, earlier: "Lanes", budget: int) -> Tensor:
-        """As `fill`, but each lane starts as a copy of the `earlier` one that shares most with it. Empties that."""
+        """As `fill`, but each lane starts as a copy of the `earlier` one that shares most with it.
+
+        Empties that one. Neither may have a trunk.
+        """
         parents, known = earlier._nearest(self.prompts)
         self.layers, earlier.layers, columns, self.columns = earlier.layers, {}, self.columns, earlier.columns
         if not np.array_equal(parents, np.arange(len(earlier.prompts))):
@@ -82,18 +92,26 @@ class Lanes:
         return torch.stack([logits[lane] for lane in range(len(self.prompts))])
 
     def attend(self, seating: Seating, layer: int, queries: Tensor, memory: Tensor, scale: float) -> Tensor:
-        self._write(layer, seating.lane, seating.column, memory)
         cache = self.layers[layer]
-        keys, values = cache if seating.among is None else cache.index_select(1, seating.among)
-        (lanes, kv_heads, columns, size), width = keys.shape, seating.mask.shape[1]
+        cache[:, :, seating.lane, seating.column] = memory
+        keys, values = (cache if seating.among is None else cache.index_select(2, seating.among)).flatten(1, 2)
+        (lanes, width, columns), (_, kv_heads, _, size) = seating.mask.shape, memory.shape
         full = len(queries) == lanes * width
         if not full:
             queries = queries.new_zeros(lanes * width, *queries.shape[1:]).index_copy_(0, seating.seat, queries)
-        folded = queries.reshape(lanes, width, kv_heads, -1, size).transpose(1, 2)  # [L, K, W, G, D]
-        scores = keys.new_empty(*folded.shape[:4], columns).copy_(seating.mask[:, None, :, None])
-        scores = scores.flatten(2, 3).flatten(0, 1)
-        scores.baddbmm_(folded.flatten(2, 3).flatten(0, 1), keys.flatten(0, 1).mT, alpha=scale)
-        output = (scores.softmax(-1) @ values.flatten(0, 1)).view(folded.shape).transpose(1, 2).reshape(queries.shape)
+        folded = queries.unflatten(1, (kv_heads, -1)).transpose(0, 1).reshape(len(keys), -1, size)  # [K * L, W * G, D]
+        scores = keys.new_empty(*folded.shape[:2], columns)
+        scores.view(kv_heads, lanes, width, -1, columns).copy_(seating.mask[:, :, None])
+        scores.baddbmm_(folded, keys.mT, alpha=scale)
+        if self.shared:
+            trunk_keys, trunk_values = self.trunk[layer]
+            on_trunk = (folded.reshape(kv_heads, -1, size) * scale) @ trunk_keys.mT
+            weights = torch.cat([on_trunk, scores.view(kv_heads, -1, columns)], -1).softmax(-1)
+            output = (weights[..., self.shared :].reshape(scores.shape) @ values).view(kv_heads, -1, size)
+            output.baddbmm_(weights[..., : self.shared], trunk_values)
+        else:
+            output = scores.softmax(-1) @ values
+        output = output.view(kv_heads, lanes * width, -1, size).transpose(0, 1).reshape(queries.shape)
         return output if full else output.index_select(0, seating.seat)
 
     def mask(self, seen: Indices) -> Tensor:
@@ -105,7 +123,7 @@ class Lanes:
         """Layer by layer, as in `resize`, so that there is never a second copy of the whole."""
         chosen = self.tensor(lanes)
         for layer, memory in self.layers.items():
-            self.layers[layer] = memory.index_select(1, chosen)
+            self.layers[layer] = memory.index_select(2, chosen)
 
     def resize(self, columns: int) -> None:
         """A CPU's matrix product would copy a slice of a larger cache every time, so it has no idle columns."""
@@ -150,6 +168,3 @@ class Lanes:
         ids, positions = (self.tensor(np.pad(column, (0, padding)))[None] for column in (tokens, starts[row] + slot))
         last = self.tensor(ends - 1)
         return self.model(ids, position_ids=positions, logits_to_keep=last, use_cache=False, attend=attend).logits[0]
-
-    def _write(self, layer: int, lane: Tensor, column: Tensor, memory: Tensor) -> None:
-        self.layers[layer][:, lane, :, column] = memory.permute(2, 0, 1, 3)

@@ -1,7 +1,7 @@
 """Faster `forward` methods for single layers of a stock model. No class is patched, and weights stay where they are."""
 
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from functools import partial
 from typing import Any
 
@@ -14,7 +14,7 @@ from transformers.modeling_layers import GradientCheckpointingLayer
 
 from reprotune import UserError
 
-_MERGE_UP_TO = 2**30  # bytes of weights, since merging holds a second copy
+_COPY_UP_TO = 2**30  # bytes of weights, since `frozen` holds a second copy
 
 
 def accelerate(model: nn.Module) -> None:
@@ -40,32 +40,36 @@ def _checkpointed(forward: Any, *inputs: Any, **options: Any) -> Any:
 
 
 @contextmanager
-def merged(model: Any) -> Iterator[None]:
-    """On a CPU, run each LoRA layer as one product with weights laid out in advance, which halves a decoding step.
+def frozen(model: Any, merge: bool) -> Iterator[None]:
+    """On a CPU, lay the linear layers' weights out in advance for sampling, and maybe `merge` LoRA into them.
 
     Merging rounds the update to the model's dtype. That suits rollouts, whose loss corrects for the sampler.
     """
-    layers = [module for module in model.modules() if _is_plain_lora(module)]
-    if model.device.type != "cpu" or sum(layer.base_layer.weight.nbytes for layer in layers) > _MERGE_UP_TO:
-        layers = []
-    try:
-        for layer in layers:
-            base, (down, up) = layer.base_layer, (factor.detach().to(model.dtype) for factor in _factors(layer))
-            layer.forward = _frozen_linear(base.weight.addmm(up, down, alpha=layer.scaling["default"]), base.bias)
+    loras = {module.base_layer: module for module in model.modules() if merge and _is_plain_lora(module)}
+    linears = [layer for layer in model.modules() if layer in loras or (type(layer) is nn.Linear and _packs(layer))]
+    if model.device.type != "cpu" or sum(linear.weight.nbytes for linear in linears) > _COPY_UP_TO:
+        linears = []
+    with ExitStack() as stack:
+        for linear in linears:
+            layer, weight = loras.get(linear, linear), linear.weight.detach()
+            if layer is not linear:
+                down, up = (factor.detach().to(weight.dtype) for factor in _factors(layer))
+                weight = weight.addmm(up, down, alpha=layer.scaling["default"])
+            stack.callback(setattr, layer, "forward", layer.forward)
+            layer.forward = _frozen_linear(linear, weight)
         yield
-    finally:
-        for layer in layers:
-            layer.forward = partial(_lora_forward, layer)
 
 
-def _frozen_linear(weight: Tensor, bias: Tensor | None) -> Any:
-    onednn = torch.ops.mkldnn
-    if weight.dtype != torch.bfloat16 or not (
-        torch.backends.mkldnn.is_available() and onednn._is_mkldnn_bf16_supported()
-    ):
-        return lambda x: functional.linear(x, weight, bias)
-    packed = onednn._reorder_linear_weight(weight, 32)
-    return lambda x: onednn._linear_pointwise.default(x, packed, bias, "none", [], "")
+def _packs(linear: nn.Linear) -> bool:
+    has_kernels = torch.backends.mkldnn.is_available() and torch.ops.mkldnn._is_mkldnn_bf16_supported()
+    return has_kernels and linear.weight.dtype == torch.bfloat16
+
+
+def _frozen_linear(linear: nn.Linear, weight: Tensor) -> Any:
+    if not _packs(linear):
+        return lambda x: functional.linear(x, weight, linear.bias)
+    packed, product = torch.ops.mkldnn._reorder_linear_weight(weight, 32), torch.ops.mkldnn._linear_pointwise.default
+    return lambda x: product(x, packed, linear.bias, "none", [], "")
 
 
 def _is_plain_lora(module: Any) -> bool:
@@ -92,8 +96,8 @@ def _lora_forward(layer: Any, x: Tensor) -> Tensor:
 
 def _lora(x: Tensor, down: Tensor, up: Tensor, base: nn.Linear, scale: float) -> tuple[Tensor, ...]:
     down, up = down.to(x.dtype), up.to(x.dtype)
-    low = functional.linear(x, down)
-    return functional.linear(x, base.weight, base.bias).addmm_(low, up.T, alpha=scale), low, down, up
+    low = (down @ x.T).T  # a CPU is faster with the thin matrix first
+    return base.forward(x).addmm_(low, up.T, alpha=scale), low, down, up
 
 
 class _Lora(torch.autograd.Function):
@@ -109,7 +113,7 @@ class _Lora(torch.autograd.Function):
     @staticmethod
     def backward(ctx: Any, d_out: Tensor) -> tuple[Tensor | None, Tensor, Tensor, None, None]:
         x, low, down, up = ctx.saved_tensors
-        d_low = (d_out @ up).mul_(ctx.scale)
+        d_low = (up.T @ d_out.T).mul_(ctx.scale).T
         d_x = (d_out @ ctx.base.weight).addmm_(d_low, down) if ctx.needs_input_grad[0] else None
         return d_x, d_low.T @ x, (low.T @ d_out).mul_(ctx.scale).T, None, None
 

@@ -2,10 +2,11 @@
 
 import math
 from collections import defaultdict
-from collections.abc import Iterator, Sequence
+from collections.abc import Collection, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor
 from transformers import GenerationConfig
@@ -13,9 +14,11 @@ from transformers import GenerationConfig
 from reprotune.backends.local.decoder import Decoder
 from reprotune.backends.local.drawing import Draws
 from reprotune.backends.local.lanes import Lanes
+from reprotune.backends.local.tree import common_length
 from reprotune.backends.protocol import Request, Sample, Sampling
 
 WIDTH = 8  # samples in a lane
+_TRUNK_PAYS_FROM = 1024  # tokens that a step need not read again
 Wave = list[list[int]]  # each lane's requests
 
 
@@ -46,11 +49,20 @@ class Sampler:
         return [found[index] for index in range(len(requests))]
 
     def _decode(self, prompts: list[Sequence[int]], sizes: list[int], draws: Draws) -> None:
-        steps_ahead = self.sampling.max_new_tokens - 1 if self.model.device.type == "cuda" else 1
-        lanes = Lanes(self.model, prompts, max(sizes) * steps_ahead)
+        spare = max(sizes) * (self.sampling.max_new_tokens - 1)
+        if self.model.device.type != "cuda":  # there the cache grows as it is needed
+            spare = min(spare, 32)
+        lanes = Lanes(self.model, prompts, spare, 0 if self.remembers else _trunk_length(prompts))
         logits = lanes.follow(self._earlier, self.budget) if self._earlier else lanes.fill(self.budget)
         self._earlier = lanes if self.remembers else None
         Decoder(lanes, logits, sizes, draws, self.remembers).run()
+
+
+def _trunk_length(prompts: Collection[Sequence[int]]) -> int:
+    """How much of their common start is kept once. Each prompt keeps a token of its own."""
+    keys = [tuple(prompt) for prompt in prompts]
+    common = common_length(np.array(min(keys)[:-1]), np.array(max(keys)))
+    return common if common * (len(keys) - 1) >= _TRUNK_PAYS_FROM else 0
 
 
 def _waves(requests: Sequence[Request], sampling: Sampling, cache_tokens: float) -> Iterator[Wave]:
@@ -63,9 +75,10 @@ def _waves(requests: Sequence[Request], sampling: Sampling, cache_tokens: float)
     if all(len(prompt) < sampling.max_new_tokens for prompt in by_prompt):
         width = min(width, WIDTH // 2)  # each sample also reads its neighbours' keys, which here outweigh the prompt's
     wave: Wave = []
+    spare = width * sampling.max_new_tokens - (_trunk_length(by_prompt) if by_prompt else 0)
     for prompt in sorted(by_prompt, key=len) if cache_tokens < math.inf else by_prompt:
         for start in range(0, len(by_prompt[prompt]), width):
-            if wave and (len(wave) + 1) * (len(prompt) + width * sampling.max_new_tokens) > cache_tokens:
+            if wave and (len(wave) + 1) * (len(prompt) + spare) > cache_tokens:
                 yield wave
                 wave = []
             wave.append(by_prompt[prompt][start : start + width])
