@@ -123,7 +123,7 @@ def test_summary_figures():
     ]
     summary = task.summarize(transcripts, task.grade(transcripts))
     groups = {row["group"]: row for row in summary.breakdown}
-    assert summary.metrics == {"exact": 0.5, "any": 1.0}
+    assert summary.metrics == {"exact": 0.5, "any": 1.0, "f1_of_means": pytest.approx(2 * 0.75 / 1.75)}
     assert (groups["company.brand_core"]["precision"], groups["company.brand_core"]["recall"]) == (0.5, 1.0)
     assert groups["part: mixed"]["score"] == pytest.approx(2 / 3)
 

@@ -48,7 +48,7 @@ def test_a_run_writes_the_promised_files_and_a_second_runs_nothing(finished):
     assert stages_run(finished.output) == ORDER
     assert re.search(r"sft: \d+/40, loss [\d.]+, ETA \d", finished.output)
     base, tuned = (finished.read(f"metrics/evaluate/{name}.json") for name in ("base", "sft"))
-    assert list(tuned["test"]) == ["rows", "score", "exact", "any"]
+    assert list(tuned["test"]) == ["rows", "score", "exact", "any", "f1_of_means"]
     assert tuned["validation"]["score"] > base["validation"]["score"]
     assert "seconds=" in (finished.folder / "logs/sft.log").read_text()
     assert stages_run(finished.run("dvc repro")) == []

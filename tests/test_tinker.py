@@ -3,8 +3,11 @@
 import json
 import re
 import socket
+import ssl
 import threading
+from http.client import IncompleteRead
 from http.server import BaseHTTPRequestHandler, HTTPServer
+from unittest.mock import MagicMock
 
 import pytest
 from hypothesis import given
@@ -15,6 +18,7 @@ from reprotune import UserError
 from reprotune.backends import open_backend
 from reprotune.backends.chains import by_turn, chained
 from reprotune.backends.protocol import Adam, Datum, Loss
+from reprotune.backends.tinker import adapters
 from reprotune.backends.tinker.service import Service
 from reprotune.formats.params import parse_params
 from reprotune.formats.storage import read_versioned
@@ -211,3 +215,14 @@ def test_under_the_real_client_a_silent_server_is_a_time_out(monkeypatch):
         monkeypatch.setenv("TINKER_API_KEY", "tml-unheard-key")
         with pytest.raises(UserError, match=r"did not answer within 0\.5 s"):
             Service(0.5).require_model(NAME, 10)
+
+
+@pytest.mark.parametrize("fault", [ssl.SSLError(1, "bad record"), IncompleteRead(b""), TimeoutError(110, "timed out")])
+def test_a_download_that_breaks_off_gives_a_message_without_its_url(tmp_path, monkeypatch, fault):
+    response = MagicMock()
+    response.__enter__().read.side_effect = [b"start", fault]
+    monkeypatch.setattr(adapters, "urlopen", lambda *_, **__: response)
+    with pytest.raises(UserError, match="did not download") as error:
+        adapters.download_adapter({"adapter_config.json": "http://127.0.0.1/?signed"}, None, set(), tmp_path, 1)
+    assert "signed" not in str(error.value)
+    assert not any(tmp_path.iterdir())

@@ -7,8 +7,8 @@ from peft import PeftModel
 from transformers import AutoModelForCausalLM, TrainerCallback
 from trl import GRPOConfig, GRPOTrainer
 
-from reprotune.backends.local.loading import load_adapter
 from reprotune.backends.protocol import Datum, Loss
+from reprotune.backends.weights import load_adapter
 from reprotune.rollouts import Rollout
 from reprotune.tasks.protocol import Grade, Transcript
 from tests.runs import distance, take_gradient

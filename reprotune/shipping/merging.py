@@ -7,7 +7,8 @@ import torch
 from transformers import AutoModelForCausalLM, GenerationConfig
 
 from reprotune import UserError
-from reprotune.backends.local.loading import attach, load_adapter, load_model
+from reprotune.backends.local.loading import load_model
+from reprotune.backends.weights import attach, load_adapter
 from reprotune.formats.params import ModelParams, Params, RuntimeParams
 from reprotune.model.setup import Setup
 

@@ -108,13 +108,15 @@ class Grpo:
         for refill in range(1 + options.refill_rounds):
             examples = self._draw(step, seed_of(self.seed, "grpo", refill))[: size - len(useful)]
             groups = player.play(examples, options.group_size, sampling, seed_of(self.seed, step, refill))
+            if not options.refill_rounds:
+                return groups, groups
             played += groups
             flat: list[Group] = []
-            for group in groups if options.refill_rounds else ():
+            for group in groups:
                 (useful if is_useful(group, options) else flat).append(group)
             if not flat:
                 break
-        return (useful + flat if options.refill_rounds else played), played
+        return useful + flat, played
 
     def _rehearsed(self, step: int) -> list[Turn]:
         """The turns of as many demonstrations as the step has prompts."""

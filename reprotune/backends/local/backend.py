@@ -15,11 +15,11 @@ from torch import Tensor
 from reprotune.backends.local import sampler
 from reprotune.backends.local.heap import tune_heap
 from reprotune.backends.local.layers import accelerate, frozen, recompute_layers
-from reprotune.backends.local.loading import load_adapter, load_whole, save_adapter, save_whole
 from reprotune.backends.local.probe import pack_if_exact
 from reprotune.backends.local.scoring import score_packed, score_plain
-from reprotune.backends.memory import explaining_memory
+from reprotune.backends.memory import CPU_TOKENS, GPU_TOKENS, explaining_memory
 from reprotune.backends.protocol import Adam, Backend, Batch, Datum, Logprobs, Loss, Request, Sample, Sampler, Sampling
+from reprotune.backends.weights import load_adapter, load_whole, save_adapter, save_whole
 from reprotune.formats.params import RuntimeParams
 
 _OPTIMIZER = "optimizer.pt"
@@ -149,10 +149,10 @@ def _cached_per_trained_token(model: Any, checkpointing: bool) -> int:
 def _default_budget(model: Any, checkpointing: bool) -> int:
     """Tokens in a pack: enough to keep the processor busy, and on a GPU no more than fit beside the weights."""
     if model.device.type != "cuda":
-        return 1024
+        return CPU_TOKENS
     config = model.config.get_text_config()
     layers = config.num_hidden_layers
     kept = 40 + 3 * layers if checkpointing else 40 * layers  # in hidden states
     per_token = (kept * config.hidden_size + 3 * config.vocab_size) * model.dtype.itemsize
     spare = torch.cuda.get_device_properties(model.device).total_memory - model.get_memory_footprint()
-    return int(min(8192, max(256, spare // 2 // per_token)))
+    return int(min(GPU_TOKENS, max(256, spare // 2 // per_token)))

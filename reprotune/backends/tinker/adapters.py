@@ -1,9 +1,9 @@
 """From the files that Tinker exports to an adapter that stock PEFT loads whole."""
 
 import json
-import shutil
 import tempfile
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
+from http.client import HTTPException
 from pathlib import Path
 from typing import Any
 from urllib.request import urlopen
@@ -14,7 +14,7 @@ from safetensors.torch import load_file
 from transformers import AutoConfig, AutoModelForCausalLM
 
 from reprotune import UserError
-from reprotune.backends.local.loading import attach, misfit, write_adapter
+from reprotune.backends.weights import attach, misfit, write_adapter
 from reprotune.formats.support import ATTENTION, MLP
 from reprotune.model.source import ADAPTER_CONFIG, ADAPTER_WEIGHTS, Source, loading
 
@@ -40,7 +40,8 @@ def download_adapter(urls: Mapping[str, str], source: Source, targets: set[str],
     folder.mkdir(parents=True, exist_ok=True)
     with tempfile.TemporaryDirectory(dir=folder) as scratch:
         for name in (ADAPTER_CONFIG, ADAPTER_WEIGHTS):
-            _download(urls, name, Path(scratch), seconds)
+            with Path(scratch, name).open("wb") as file:
+                file.writelines(_download(urls, name, seconds))
         theirs = json.loads(Path(scratch, ADAPTER_CONFIG).read_bytes())
         weights = load_file(Path(scratch, ADAPTER_WEIGHTS))
         config = LoraConfig(
@@ -53,16 +54,14 @@ def download_adapter(urls: Mapping[str, str], source: Source, targets: set[str],
         write_adapter(model.peft_config["default"], weights, folder)
 
 
-def _download(urls: Mapping[str, str], name: str, folder: Path, seconds: float) -> None:
+def _download(urls: Mapping[str, str], name: str, seconds: float) -> Iterator[bytes]:
     """No message shows a URL, which is signed."""
     try:
-        with urlopen(urls[name], timeout=seconds) as response, (folder / name).open("wb") as file:
-            shutil.copyfileobj(response, file)
+        with urlopen(urls[name], timeout=seconds) as response:
+            yield from iter(lambda: response.read(2**20), b"")
             if getattr(response, "length", 0):  # a download that broke off raises nothing by itself
                 raise ConnectionError
-    except (KeyError, OSError) as error:
-        if getattr(error, "errno", None) and not isinstance(error, ConnectionError):  # of this machine's disk
-            raise
+    except (KeyError, OSError, HTTPException) as error:
         raise UserError(
             f"Tinker's {name} did not download ({type(error).__name__}). Run again to go on from the last checkpoint."
         ) from None

@@ -20,11 +20,12 @@ from peft import PeftModel
 
 from reprotune.backends.chains import Chain
 from reprotune.backends.local.heap import tune_heap
-from reprotune.backends.local.loading import load_model, save_adapter, save_whole
-from reprotune.backends.memory import explaining_memory
+from reprotune.backends.local.loading import load_model
+from reprotune.backends.memory import CPU_TOKENS, GPU_TOKENS, explaining_memory
 from reprotune.backends.protocol import Sample, Sampling, Stage
 from reprotune.backends.trl.launch import Line
 from reprotune.backends.trl.trainers import Inputs, build, labelled
+from reprotune.backends.weights import save_adapter, save_whole
 from reprotune.exits import plain_errors
 from reprotune.formats.params import Params
 from reprotune.formats.storage import seed_of
@@ -46,7 +47,7 @@ class Worker:
 
     def run(self, params: Params, source: Source, adapter: Path | None, stage: Stage, checkpoint: Path | None) -> None:
         model = load_model(params, source, adapter, train=True, placed=False)
-        budget = params.runtime.micro_batch_tokens or (1024 if self._cpu else 8192)
+        budget = params.runtime.micro_batch_tokens or (CPU_TOKENS if self._cpu else GPU_TOKENS)
         self._rows, self._at_once = max(1, budget // params.model.max_tokens), params.runtime.episodes_at_once
         rows = params.sft.batch_size if stage == "sft" else params.grpo.prompts_per_step * params.grpo.group_size
         shared = {"gradient_accumulation_steps": math.ceil(rows / (self._size * self._rows)), "use_cpu": self._cpu}

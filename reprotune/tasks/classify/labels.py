@@ -63,9 +63,12 @@ def f1(answer: Answer, gold: Labels) -> float:
 
 def overall_metrics(answers: Sequence[Answer], golds: Sequence[Labels]) -> dict[str, float]:
     pairs = list(zip(answers, golds, strict=True))
+    precision = fmean(len(answer.labels & gold) / max(1, answer.size) for answer, gold in pairs)
+    recall = fmean(len(answer.labels & gold) / len(gold) for answer, gold in pairs)
     return {
         "exact": fmean(answer == Answer(gold) for answer, gold in pairs),
         "any": fmean(bool(answer.labels & gold) for answer, gold in pairs),
+        "f1_of_means": 2 * precision * recall / (precision + recall or 1),
     }
 
 
