@@ -14,8 +14,10 @@ test: .venv/installed-dev
 	$(BIN)/lint-imports
 	$(BIN)/pytest -n 2 --dist loadfile --no-loadscope-reorder
 
-bench: .venv/installed-dev
-	$(BIN)/python -m benchmarks
+# A machine that has the libraries, such as a GPU machine with no network, installs nothing and needs no DVC.
+bench:
+	if $(PYTHON) -c 'import benchmarks.ours, benchmarks.peer' 2>/dev/null; then $(PYTHON) -m benchmarks; \
+	else $(MAKE) .venv/installed-dev && $(BIN)/python -m benchmarks; fi
 
 kills: .venv/installed-dev
 	$(BIN)/python -m tests.kills 50

@@ -1,28 +1,74 @@
 """`make bench`: time whole steps beside TRL, one process at a time, and record them in `results.json`."""
 
 import json
+import os
+import subprocess
 import sys
+import tempfile
+from collections.abc import Iterator
 from pathlib import Path
+from typing import Annotated, Any
 
-from benchmarks.measure import measure
-from benchmarks.search import PINNED
-from benchmarks.workloads import DATA, DEVICE, WORKLOADS
+import typer
+
+from benchmarks.measure import Side, measure
+from benchmarks.random_model import SHAPES
+from benchmarks.search import best_settings
+from benchmarks.workloads import DATA, DEVICE, WORKLOADS, model_name
 
 RESULTS = Path(__file__).with_name("results.json")
+_KEY = ("device", "dtype", "model", "name")
 
 
-def main(names: list[str]) -> None:
+def main(
+    names: Annotated[list[str] | None, typer.Argument(help=", ".join(WORKLOADS))] = None,
+    float32: Annotated[bool, typer.Option(help="As on a processor without bfloat16.")] = False,
+    rows: Annotated[int, typer.Option(help="Rows in a step, in place of the workload's own.")] = 0,
+) -> None:
     print("Rows:", "the public data sets" if DATA.exists() else "made up, of the public data sets' lengths")
-    results = json.loads(RESULTS.read_text()) if RESULTS.exists() else []
-    for name in names:
-        size = (3, 10) if DEVICE == "cuda" else WORKLOADS[name].cpu_steps
-        ours, peer = measure(name, [("ours", {}), ("peer", json.loads(PINNED.read_text())[DEVICE][name])], *size)
-        row = {"name": name, "device": ours["device"], "ours_s": ours["seconds"], "peer_s": peer["seconds"]}
-        row |= {"ours_mb": ours["mb"], "peer_mb": peer["mb"]}
-        print(f"{row}: {peer['seconds'] / ours['seconds']:.1f}x", flush=True)
-        results = [old for old in results if (old["name"], old["device"]) != (name, row["device"])] + [row]
-        RESULTS.write_text(json.dumps(sorted(results, key=lambda r: (r["device"], r["name"])), indent=2) + "\n")
+    for _ in _models():
+        for name in names or WORKLOADS:
+            row = _row(name, float32, rows)
+            print(f"{row}: {row['peer_s'] / row['ours_s']:.1f}x", flush=True)
+            kept = [old for old in json.loads(RESULTS.read_text()) if _key(old) != _key(row)]
+            RESULTS.write_text(json.dumps(sorted([*kept, row], key=_key), indent=2) + "\n")
+
+
+def _key(row: dict[str, Any]) -> list[str]:
+    return [row[field] for field in _KEY]
+
+
+def _models() -> Iterator[None]:
+    """Name each model in turn in BENCH_MODEL. A GPU gets random weights, which need no download."""
+    if DEVICE != "cuda" or "BENCH_MODEL" in os.environ:
+        yield
+        return
+    for shape in SHAPES:
+        with tempfile.TemporaryDirectory() as scratch:
+            os.environ["BENCH_MODEL"] = folder = str(Path(scratch, f"random-{shape}"))
+            subprocess.run([sys.executable, "-m", "benchmarks.random_model", shape, folder], check=True)
+            yield
+
+
+def _row(name: str, float32: bool, rows: int) -> dict[str, Any]:
+    work, dtype = WORKLOADS[name], "float32" if float32 else "bfloat16"
+    sides: dict[str, Side] = {
+        "ours": ("ours", {"dtype": dtype}),
+        "peer": ("peer", best_settings(name) | ({"precision": "fp32"} if float32 else {})),
+    }
+    if work.kind == "sft":
+        sides["products"] = ("products", {"dtype": dtype})
+    if name == "grpo-long-prompt":
+        sides["half_flat"] = ("ours", {"dtype": dtype, "half_flat": True})
+    if DEVICE == "cuda":  # its speed does not drift, and two large models may not fit at once
+        found = {label: measure(name, [side], 3, 10, rows)[0] for label, side in sides.items()}
+    else:
+        found = dict(zip(sides, measure(name, [*sides.values()], *work.cpu_steps, rows), strict=True))
+    row = {"name": name, "device": found["ours"]["device"], "model": model_name(), "dtype": dtype}
+    row |= {"rows": rows or work.rows} | {f"{label}_s": side["seconds"] for label, side in found.items()}
+    row |= {f"{label}_mb": found[label]["mb"] for label in ("ours", "peer")}
+    return row | ({"tokens": found["products"]["tokens"]} if "products" in found else {})
 
 
 if __name__ == "__main__":
-    main(sys.argv[1:] or list(WORKLOADS))
+    typer.run(main)

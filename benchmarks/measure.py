@@ -48,7 +48,10 @@ def measure(name: str, sides: list[Side], warm_up: int, steps: int, rows: int = 
                 reports.append(report(worker))
                 note = " (warm-up)" * (step < warm_up)
                 print(f"  {name}, {side}: {reports[-1]['seconds']:.2f} s, {reports[-1]['mb']} MB{note}", flush=True)
-    return [reports[-1] | {"seconds": round(fmean(r["seconds"] for r in reports[warm_up:]), 3)} for reports in taken]
+    return [
+        reports[-1] | {mean: round(fmean(r[mean] for r in reports[warm_up:]), 3) for mean in ("seconds", "tokens")}
+        for reports in taken
+    ]
 
 
 def _work(side: str, name: str, steps: int, settings: dict[str, Any], rows: int) -> None:
@@ -58,7 +61,7 @@ def _work(side: str, name: str, steps: int, settings: dict[str, Any], rows: int)
 
     began = time.perf_counter()
 
-    def tick() -> None:
+    def tick(tokens: int = 0) -> None:
         """Report the step that has ended, and wait for this side's next turn."""
         nonlocal began
         if DEVICE == "cuda":
@@ -67,7 +70,8 @@ def _work(side: str, name: str, steps: int, settings: dict[str, Any], rows: int)
         else:
             device = f"cpu, {torch.get_num_threads()} threads"
             peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * (1 if sys.platform == "darwin" else 1024)
-        figures = {"device": device, "seconds": time.perf_counter() - began, "mb": round(peak / 2**20)}
+        seconds = time.perf_counter() - began
+        figures = {"device": device, "seconds": seconds, "mb": round(peak / 2**20), "tokens": tokens}
         print(f"\n{_MARK}{json.dumps(figures)}", flush=True)
         input()
         began = time.perf_counter()

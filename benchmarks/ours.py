@@ -1,13 +1,13 @@
 """Our side of the benchmark: the very steps that the stages take."""
 
 import io
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
-from benchmarks.workloads import ALPHA, LR, MODEL, RANK, TASKS, Workload, action_for, examples
+from benchmarks.workloads import ALPHA, LR, RANK, TASKS, WORKLOADS, Workload, action_for, examples, model_location
 from reprotune.backends import open_backend
 from reprotune.backends.local.backend import LocalBackend
 from reprotune.backends.local.loading import load_model
@@ -19,18 +19,31 @@ from reprotune.model.chat import Chat
 from reprotune.model.setup import Setup
 from reprotune.rollouts import Player
 from reprotune.running.progress import Monitor
+from reprotune.tasks.memory_routing import MemoryRouting
+from reprotune.tasks.protocol import Grade, Transcript
 from reprotune.training.grpo import Grpo
 from reprotune.training.sft import Sft, demonstrations
 
 
+class _HalfFlat(MemoryRouting):
+    """Every other group has equal rewards, whatever its replies."""
+
+    def grade(self, transcripts: Sequence[Transcript]) -> list[Grade]:
+        grades, size = super().grade(transcripts), WORKLOADS["grpo-long-prompt"].group_size
+        return [replace(grade, reward=float(n % 2 * (n // size % 2))) for n, grade in enumerate(grades)]
+
+
+def setup_for(dtype: str) -> Setup:
+    where = {"path" if Path(model_location()).is_dir() else "name": model_location()}
+    return Setup.open(Params(model=ModelParams(dtype=dtype, **where), lora=LoraParams(rank=RANK, alpha=ALPHA)))
+
+
 def run(work: Workload, steps: int, tick: Callable[[], None], settings: dict[str, Any]) -> None:
-    model = ModelParams(path=MODEL) if Path(MODEL).is_dir() else ModelParams(name=MODEL)
-    params = Params(model=model, lora=LoraParams(rank=RANK, alpha=ALPHA))
-    setup = Setup.open(params)
-    rows, task = examples(work, work.rows * steps), TASKS[work.data]
+    setup, half_flat = setup_for(settings["dtype"]), settings.get("half_flat", False)
+    rows, task = examples(work, work.rows * steps), _HalfFlat() if half_flat else TASKS[work.data]
     if work.kind == "evaluate":
         return _evaluate(setup, work, rows, tick)
-    backend = open_backend(params, setup.source, None, work.kind)
+    backend = open_backend(setup.params, setup.source, None, work.kind)
     if work.kind == "grpo":
         backend.freeze_reference()
         if work.data == "router":
@@ -38,7 +51,7 @@ def run(work: Workload, steps: int, tick: Callable[[], None], settings: dict[str
         elif not work.stops:
             setup.chat.stop_tokens = frozenset()
         options = GrpoParams(prompts_per_step=work.rows, group_size=work.group_size, max_new_tokens=work.new_tokens)
-        method = Grpo(Player(backend, setup.chat, task), options, 0, rows, [], _monitor(), skip_flat=False)
+        method = Grpo(Player(backend, setup.chat, task), options, 0, rows, [], _monitor(), skip_flat=half_flat)
     else:
         rows = demonstrations(setup, rows, "rows")
         method = Sft(backend, SftParams(batch_size=work.rows), 0, rows, [])

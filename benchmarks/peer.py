@@ -12,7 +12,7 @@ from transformers import AutoModelForCausalLM, AutoTokenizer, TrainerCallback
 from trl import GRPOConfig, GRPOTrainer, SFTConfig, SFTTrainer
 
 from benchmarks.peer_rollouts import play
-from benchmarks.workloads import ALPHA, DEVICE, LR, MODEL, RANK, TASKS, Workload, examples
+from benchmarks.workloads import ALPHA, DEVICE, LR, RANK, TASKS, Workload, examples, model_location
 from reprotune.formats.examples import Example
 from reprotune.tasks.protocol import Transcript
 
@@ -32,11 +32,13 @@ def run(work: Workload, steps: int, tick: Callable[[], None], settings: dict[str
 
         tune_heap()
     precision = settings["precision"]
-    dtype = torch.float32 if precision == "fp32 weights, autocast" else torch.bfloat16
-    base = AutoModelForCausalLM.from_pretrained(MODEL, dtype=dtype, attn_implementation=settings["attention"])
+    dtype = torch.float32 if precision.startswith("fp32") else torch.bfloat16
+    base = AutoModelForCausalLM.from_pretrained(
+        model_location(), dtype=dtype, attn_implementation=settings["attention"]
+    )
     lora = LoraConfig(r=RANK, lora_alpha=ALPHA, target_modules="all-linear", task_type="CAUSAL_LM")
     model = get_peft_model(base, lora, autocast_adapter_dtype=precision != "bf16 weights and adapter")
-    rows, tokenizer = examples(work, work.rows * steps), AutoTokenizer.from_pretrained(MODEL)
+    rows, tokenizer = examples(work, work.rows * steps), AutoTokenizer.from_pretrained(model_location())
     if work.kind == "evaluate":
         return _generate(model.merge_and_unload().to(DEVICE).eval(), tokenizer, work, rows, settings, tick)
     sequences = work.rows * work.group_size

@@ -1,4 +1,4 @@
-"""Find TRL's fastest settings on this kind of device, one setting at a time, and pin them in `peer_settings.json`."""
+"""`python -m benchmarks.search NAME [SETTING...]`: pin TRL's fastest settings, trying one setting at a time."""
 
 import json
 import math
@@ -7,14 +7,14 @@ from pathlib import Path
 from typing import Any
 
 from benchmarks.measure import measure
-from benchmarks.workloads import DEVICE, WORKLOADS, Workload
+from benchmarks.workloads import DEVICE, WORKLOADS, Workload, model_name
 
 PINNED = Path(__file__).with_name("peer_settings.json")
 # The first choice of each is where the search starts.
 CHOICES: dict[str, list[Any]] = {
     "attention": ["sdpa", "eager"] if DEVICE == "cuda" else ["eager", "sdpa"],
     "precision": ["bf16 weights and adapter", "bf16 weights, autocast", "fp32 weights, autocast"],
-    "micro_batch": [32, 8] if DEVICE == "cuda" else [1, 2, 8],
+    "micro_batch": [32, 8, 2] if DEVICE == "cuda" else [1, 2, 8],
     "checkpointing": [False, True],
     "tune_heap": [False] if DEVICE == "cuda" else [True, False],  # our allocator setting, offered to the peer too
 }
@@ -23,7 +23,10 @@ CHOICES: dict[str, list[Any]] = {
 def choices_for(work: Workload) -> dict[str, list[Any]]:
     if work.kind == "evaluate":
         fixed = {name: CHOICES[name][:1] for name in ("precision", "tune_heap")}
-        return fixed | {"attention": ["sdpa", "eager"], "micro_batch": [200, 64] if DEVICE == "cuda" else [16, 32, 8]}
+        return fixed | {
+            "attention": ["sdpa", "eager"],
+            "micro_batch": [200, 64, 16] if DEVICE == "cuda" else [16, 32, 8, 4],
+        }
     if work.data == "router":
         return CHOICES | {"rollout_attention": ["sdpa", "eager"]}
     if work.data == "gsm8k":  # packing takes a micro-batch's rows as one sequence, so that a step keeps its rows
@@ -32,10 +35,24 @@ def choices_for(work: Workload) -> dict[str, list[Any]]:
     return CHOICES
 
 
-def search(name: str) -> dict[str, Any]:
+def best_settings(name: str) -> dict[str, Any]:
+    return _pinned().get(name) or search(name, [])
+
+
+def _machine() -> str:
+    """On a GPU, the model decides what fits."""
+    return f"cuda, {model_name()}" if DEVICE == "cuda" else DEVICE
+
+
+def _pinned() -> dict[str, Any]:
+    return json.loads(PINNED.read_text()).get(_machine(), {})
+
+
+def search(name: str, only: list[str]) -> dict[str, Any]:
+    """From the pinned settings, if there are any, try the other values of each, or of `only` these."""
     work = WORKLOADS[name]
     choices = choices_for(work)
-    best = {key: values[0] for key, values in choices.items()}
+    best = {key: values[0] for key, values in choices.items()} | _pinned().get(name, {})
     # A whole step takes minutes on a CPU, so there the search times steps of 8 sequences, and evaluates 32.
     rows = 32 if work.kind == "evaluate" else 8 // work.group_size
     size = {"warm_up": 2, "steps": 3} if DEVICE == "cuda" else {"warm_up": work.cpu_steps[0], "steps": 1, "rows": rows}
@@ -51,16 +68,15 @@ def search(name: str) -> dict[str, Any]:
         return result["seconds"]
 
     fastest = seconds(best)
-    for key, values in choices.items():
-        for value in values[1:]:
+    for key in only or choices:
+        for value in [value for value in choices[key] if value != best[key]]:
             # A smaller gain is noise, and would often cost the peer several times the memory.
             if (taken := seconds(best | {key: value})) < 0.95 * fastest:
                 fastest, best = taken, best | {key: value}
+    pinned = json.loads(PINNED.read_text()) | {_machine(): _pinned() | {name: best}}
+    PINNED.write_text(json.dumps(pinned, indent=2) + "\n")
     return best
 
 
 if __name__ == "__main__":
-    pinned = json.loads(PINNED.read_text()) if PINNED.exists() else {}
-    for workload in sys.argv[1:] or WORKLOADS:
-        pinned.setdefault(DEVICE, {})[workload] = search(workload)
-        PINNED.write_text(json.dumps(pinned, indent=2) + "\n")
+    search(sys.argv[1], sys.argv[2:])

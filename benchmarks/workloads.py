@@ -15,10 +15,10 @@ from reprotune.tasks.memory_routing import CATEGORIES, MemoryRouting
 from reprotune.tasks.reasoning import Reasoning
 from reprotune.tasks.router.task import BudgetRouter
 
-MODEL = os.environ.get("BENCH_MODEL", "HuggingFaceTB/SmolLM2-135M-Instruct")
 DATA = Path(os.environ.get("BENCH_DATA", "../shared/data"))
 DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
 RANK, ALPHA, LR = 16, 32, 1e-4
+ACTIONS = ("A", "B", "shed")
 ROUTER = BudgetRouter(RouterParams())
 TASKS = {"memory-routing": MemoryRouting(), "gsm8k": Reasoning(ReasoningParams(system="")), "router": ROUTER}
 
@@ -49,9 +49,17 @@ WORKLOADS = {
 }
 
 
+def model_location() -> str:
+    return os.environ.get("BENCH_MODEL", "HuggingFaceTB/SmolLM2-135M-Instruct")
+
+
+def model_name() -> str:
+    return Path(model_location()).name
+
+
 def action_for(token: int) -> str:
     """An untrained model names no action, so its first token picks one. None of these can exhaust the budget."""
-    return ("A", "B", "shed")[token % 3]
+    return ACTIONS[token % len(ACTIONS)]
 
 
 def examples(work: Workload, count: int) -> list[Example]:
