@@ -108,7 +108,7 @@ push:
 
 runtime: # changing these reruns nothing, and a stopped run goes on under the new values
   device: auto # auto, cpu, cuda, cuda:N or mps
-  micro_batch_tokens: null # lower it if memory runs out; null is 1024, or up to 8192 on CUDA
+  micro_batch_tokens: null # lower it if memory runs out; null is 768, or up to 8192 on CUDA
   gradient_checkpointing: false # true computes each layer twice, and keeps far less for the backward pass
   episodes_at_once: 32 # of many turns; raise it on a GPU, and lower it for memory or a server with few sessions
   environment_seconds: 60 # how long to wait for a remote environment's answer

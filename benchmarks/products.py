@@ -11,10 +11,9 @@ from reprotune.backends.local.attention import round_up
 from reprotune.backends.local.heap import tune_heap
 from reprotune.backends.local.loading import load_model
 from reprotune.backends.local.tree import Tree
-from reprotune.backends.memory import CPU_TOKENS, GPU_TOKENS
 from reprotune.training.sft import demonstrations
 
-_AT_ONCE = GPU_TOKENS if DEVICE == "cuda" else CPU_TOKENS
+_AT_ONCE = 8192 if DEVICE == "cuda" else 1024  # rows enough for the full speed
 
 
 def run(work: Workload, steps: int, tick: Callable[..., None], settings: dict[str, Any]) -> None:

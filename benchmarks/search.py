@@ -55,7 +55,8 @@ def search(name: str, only: list[str]) -> dict[str, Any]:
     best = {key: values[0] for key, values in choices.items()} | _pinned().get(name, {})
     # A whole step takes minutes on a CPU, so there the search times steps of 8 sequences, and evaluates 32.
     rows = 32 if work.kind == "evaluate" else 8 // work.group_size
-    size = {"warm_up": 2, "steps": 3} if DEVICE == "cuda" else {"warm_up": work.cpu_steps[0], "steps": 1, "rows": rows}
+    warm_up = int(work.kind == "sft")  # the other steps are long beside a first step's own costs
+    size = {"warm_up": 2, "steps": 3} if DEVICE == "cuda" else {"warm_up": warm_up, "steps": 1, "rows": rows}
 
     def seconds(settings: dict[str, Any]) -> float:
         try:

@@ -37,7 +37,7 @@ class Workload:
 
 
 WORKLOADS = {
-    "grpo-long-prompt": Workload("grpo", "memory-routing", rows=4, group_size=8, new_tokens=32),
+    "grpo-long-prompt": Workload("grpo", "memory-routing", rows=4, group_size=8, new_tokens=32, cpu_steps=(1, 1)),
     "grpo-long-completion": Workload(
         "grpo", "gsm8k", rows=4, group_size=8, new_tokens=256, stops=True, cpu_steps=(1, 1)
     ),

@@ -5,7 +5,7 @@ from contextlib import contextmanager
 
 from reprotune import UserError
 
-CPU_TOKENS, GPU_TOKENS = 1024, 8192  # unless runtime.micro_batch_tokens says otherwise
+CPU_TOKENS, GPU_TOKENS = 768, 8192  # unless runtime.micro_batch_tokens says otherwise
 
 
 @contextmanager
