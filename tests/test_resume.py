@@ -118,7 +118,7 @@ def test_running_out_of_memory_names_the_param(run, monkeypatch):
         raise RuntimeError("CUDA out of memory.")
 
     monkeypatch.setattr("reprotune.backends.local.backend.score_packed", exhausted)
-    with pytest.raises(UserError, match=r"runtime\.micro_batch_tokens below 1024"):
+    with pytest.raises(UserError, match=r"runtime\.micro_batch_tokens below 768"):
         run.sft()
 
 
