@@ -1,3 +1,5 @@
+import filecmp
+
 from reprotune.evaluation import evaluate
 from reprotune.formats.params import Params
 from reprotune.formats.predictions import write_evaluations
@@ -8,9 +10,16 @@ from stages.jobs import job
 
 
 def run(params: Params, model: str) -> None:
-    with job(params, "evaluate", model) as running:
-        splits = evaluate(Setup.open(params), project.PREPARED, project.ADAPTERS[model], running)
+    scored = "sft" if model == "grpo" and _grpo_is_the_state() else model  # whose checkpoint has every prediction
+    with job(params, "evaluate", scored) as running:
+        splits = evaluate(Setup.open(params), project.PREPARED, project.ADAPTERS[scored], running)
     write_evaluations(project.predictions(model), splits)
     figures = {split: found.figures() for split, found in splits.items()}
     write_json(project.METRICS / "evaluate" / f"{model}.json", {**figures, **running.tokens.figures()})
     print(f"{model}: " + ", ".join(f"{found.score:.3f} on {split}" for split, found in splits.items()))
+
+
+def _grpo_is_the_state() -> bool:
+    """As it is after no steps."""
+    names = [path.name for path in project.STATE.glob("*")]
+    return bool(names) and filecmp.cmpfiles(project.STATE, project.GRPO, names, shallow=False)[0] == names

@@ -115,6 +115,16 @@ def test_an_experiment_reruns_only_what_follows_and_can_be_read_and_undone(proje
     assert project.run("git status --porcelain metrics") == ""
 
 
+def test_weights_that_grpo_left_alone_are_scored_once(project):
+    scored = {path.name for path in (project.folder / ".checkpoints").glob("evaluate-*/*")}
+    assert len(scored) == 3
+    project.set(grpo={"steps": 0})
+    output = project.run("dvc repro evaluate@grpo")
+    assert stages_run(output) == ["grpo", "evaluate@grpo"]
+    assert {path.name for path in (project.folder / ".checkpoints").glob("evaluate-*/*")} == scored
+    assert project.read("data/predictions/grpo.json") == project.read("data/predictions/sft.json")
+
+
 def test_a_mistake_gives_one_message(project):
     project.set(sft={"batchsize": 3})
     assert "sft.batchsize is not a param. Did you mean sft.batch_size?" in project.run("dvc repro", fails=True)

@@ -16,6 +16,7 @@ LOCAL = "a local model"  # in place of a Hub id
 # The commits that recipes pin. Left beside another `model.name`, such a pin cannot be meant for that model.
 _RECIPE_PINS = {
     "12fd25f77366fa6b3b4b768ec3050bf629380bac": "HuggingFaceTB/SmolLM2-135M-Instruct",
+    "a10cc1512eabd3dde888204e902eca88bddb4951": "HuggingFaceTB/SmolLM2-360M-Instruct",
     "b968826d9c46dd6066d109eabc6255188de91218": "Qwen/Qwen3-8B",
 }
 
