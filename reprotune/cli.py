@@ -33,8 +33,8 @@ def init(
     recipe: Annotated[
         str,
         Option(
-            help="memory-routing, memory-routing-8b, classify, custom, calibration, reasoning, sales, budget-router "
-            "or environment."
+            help="memory-routing, memory-routing-360m, memory-routing-8b, classify, custom, calibration, reasoning, "
+            "sales, budget-router or environment."
         ),
     ] = "memory-routing",
     data: Annotated[Path | None, Option(help="Your file, or folder of splits, in place of the recipe's rows.")] = None,

@@ -116,12 +116,12 @@ def test_an_experiment_reruns_only_what_follows_and_can_be_read_and_undone(proje
 
 
 def test_weights_that_grpo_left_alone_are_scored_once(project):
-    scored = {path.name for path in (project.folder / ".checkpoints").glob("evaluate-*/*")}
+    scored = set(project.folder.glob(".checkpoints/evaluate-*/*/finished"))
     assert len(scored) == 3
     project.set(grpo={"steps": 0})
     output = project.run("dvc repro evaluate@grpo")
     assert stages_run(output) == ["grpo", "evaluate@grpo"]
-    assert {path.name for path in (project.folder / ".checkpoints").glob("evaluate-*/*")} == scored
+    assert set(project.folder.glob(".checkpoints/evaluate-*/*/finished")) == scored
     assert project.read("data/predictions/grpo.json") == project.read("data/predictions/sft.json")
 
 

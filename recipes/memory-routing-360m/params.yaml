@@ -1,0 +1,20 @@
+# For the public corpus, which `--data` names.
+model:
+  name: HuggingFaceTB/SmolLM2-360M-Instruct
+  revision: a10cc1512eabd3dde888204e902eca88bddb4951
+
+lora:
+  rank: 64
+  alpha: 128
+
+sft:
+  lr: 7.0e-4
+  warmup_steps: 10
+  validate_every: 134
+  validation_rows: 64
+
+save_state:
+  choose: last
+
+grpo:
+  steps: 0
