@@ -69,6 +69,7 @@ def run(work: Workload, steps: int, tick: Callable[[], None], settings: dict[str
             num_generations=work.group_size,
             max_completion_length=work.new_tokens,
             generation_kwargs=None if work.stops else {"min_new_tokens": work.new_tokens},
+            generation_batch_size=max(work.group_size, micro_batch) if settings.get("group_by_group") else None,
             use_transformers_continuous_batching=settings.get("continuous_batching", False),
             shuffle_dataset=False,
             **shared,

@@ -32,7 +32,8 @@ def choices_for(work: Workload) -> dict[str, list[Any]]:
     if work.data == "gsm8k":  # packing takes a micro-batch's rows as one sequence, so that a step keeps its rows
         own = {"packing" if work.kind == "sft" else "continuous_batching": [False, True]}
         return CHOICES | own | ({} if DEVICE == "cuda" else {"micro_batch": [4, 8, 2, 1]})
-    return CHOICES
+    # Sampled together, a step's groups are all padded to its longest prompt, in training too.
+    return CHOICES | ({"group_by_group": [False, True]} if work.kind == "grpo" else {})
 
 
 def best_settings(name: str) -> dict[str, Any]:
@@ -54,7 +55,8 @@ def search(name: str, only: list[str]) -> dict[str, Any]:
     choices = choices_for(work)
     best = {key: values[0] for key, values in choices.items()} | _pinned().get(name, {})
     # A whole step takes minutes on a CPU, so there the search times steps of 8 sequences, and evaluates 32.
-    rows = 32 if work.kind == "evaluate" else 8 // work.group_size
+    # Padding between groups shows in a whole step alone.
+    rows = 32 if work.kind == "evaluate" else 0 if "group_by_group" in choices else 8 // work.group_size
     warm_up = int(work.kind == "sft")  # the other steps are long beside a first step's own costs
     size = {"warm_up": 2, "steps": 3} if DEVICE == "cuda" else {"warm_up": warm_up, "steps": 1, "rows": rows}
 
