@@ -58,7 +58,7 @@ def _row(name: str, float32: bool, rows: int) -> dict[str, Any]:
     }
     if work.kind == "sft":
         sides["products"] = ("products", {"dtype": dtype})
-    if name == "grpo-long-prompt" and rows != 1:
+    if name == "grpo-long-prompt" and rows != 1:  # one group has no half
         sides["half_flat"] = ("ours", {"dtype": dtype, "half_flat": True})
     if DEVICE == "cuda":  # its speed does not drift, and two large models may not fit at once
         found = {label: measure(name, [side], 3, 10, rows)[0] for label, side in sides.items()}
