@@ -52,6 +52,7 @@ stages:
     deps:
       - ${data.path}
       - data/predictions/teacher.json
+      - ${model.path} # an earlier release lists the rows that it was trained on
       - task
       - stages/preprocess.py
       - fingerprints/preprocess.json
@@ -133,7 +134,7 @@ stages:
       grpo: models/grpo
     do:
       cmd: python -m stages evaluate ${key}
-      params: [seed, backend, task, model, evaluate, judge]
+      params: [backend, task, model, evaluate, judge]
       deps:
         - data/prepared
         - ${item}

@@ -2,8 +2,10 @@ import filecmp
 
 from reprotune.evaluation.predicting import evaluate
 from reprotune.formats.params import Params
-from reprotune.formats.predictions import read_evaluations, write_evaluations
-from reprotune.formats.storage import write_json
+from reprotune.formats.predictions import evaluations_of, write_evaluations
+from reprotune.formats.storage import read_versioned, write_json
+from reprotune.formats.versions import installed
+from reprotune.model.setup import trained_with
 from reprotune.model.source import resolve
 from stages import project
 from stages.jobs import job, open_setup
@@ -21,11 +23,14 @@ def run(params: Params, model: str) -> None:
     with job(params, resolve(params.model), "evaluate", scored, borrower="" if scored == model else model) as running:
         if (saved := running.checkpoints.latest()) and (saved / _RESULT).exists():
             running.monitor.say("reusing the finished predictions of these weights")
-            splits = read_evaluations(saved / _RESULT)
+            content = read_versioned(saved / _RESULT)
+            splits, versions = evaluations_of(content), content["versions"]
         else:
             splits = evaluate(open_setup(params), project.PREPARED, project.ADAPTERS[scored], running)
-            running.checkpoints.save(lambda folder: write_evaluations(folder / _RESULT, splits))
-    write_evaluations(project.predictions(model), splits)
+            versions = {"training": trained_with(project.ADAPTERS[scored]), "evaluation": installed()}
+            running.checkpoints.save(lambda folder: write_evaluations(folder / _RESULT, splits, versions))
+    write_evaluations(project.predictions(model), splits, versions)
+    splits.pop("train", None)  # only the hardest rows, so their score means nothing
     metrics = {split: found.headline() for split, found in splits.items()}
     write_json(project.METRICS / "evaluate" / f"{model}.json", {**metrics, **running.tokens.metrics()})
     print(f"{model}: " + ", ".join(f"{found.score:.3f} on {split}" for split, found in splits.items()))

@@ -1,4 +1,7 @@
+from pathlib import Path
+
 from reprotune.data.answers import read_answers
+from reprotune.data.earlier import earlier_ids
 from reprotune.data.prepare import prepare
 from reprotune.formats.params import Params
 from reprotune.formats.storage import write_json
@@ -8,7 +11,8 @@ from stages import project
 
 
 def run(params: Params) -> None:
-    prepared = prepare(open_task(params), params.data, ["validation"], read_answers())
+    earlier = earlier_ids(Path(params.model.path))
+    prepared = prepare(open_task(params), params.data, ["validation"], read_answers(), earlier)
     require_fit(prepared, params)
     prepared.write(project.fresh(project.PREPARED))
     write_json(project.METRICS / "preprocess.json", prepared.counts())

@@ -13,6 +13,7 @@ LONGEST = [
     "processes",
     "interruptions",
     "pipeline",
+    "loop",
     "families",
     "trl",
     "projects",

@@ -88,8 +88,11 @@ def test_the_inputs_and_outputs_of_predict_stay_out_of_git(old_project, exported
 
 def test_changed_examples_stay_out_of_git_also_where_they_were_committed(old_project, monkeypatch):
     row = dict.fromkeys(("id", "prompt", "expected", "before", "after"), "Private") | {"change": 1.0}
-    found = SimpleNamespace(gain=MagicMock(__format__=lambda *_: ""), conclusion="", changed=[row])
-    monkeypatch.setattr("reprotune.evaluation.revisions.evaluation_at", lambda *_: SimpleNamespace(scores={"a": 0.5}))
+    found = SimpleNamespace(
+        gain=MagicMock(__format__=lambda *_: ""), conclusion="", changed=[row], means=[0, 1], left_out=0
+    )
+    run = SimpleNamespace(name="HEAD", evaluation=None, versions={})
+    monkeypatch.setattr("reprotune.evaluation.revisions.Revision.run", lambda *_: run)
     monkeypatch.setattr("reprotune.evaluation.comparison.compare", lambda *_: found)
     (old_project / "changed.csv").write_text("Earlier")
     git("add", "changed.csv")

@@ -11,8 +11,7 @@ from reprotune import UserError, load
 from reprotune.checking import check
 from reprotune.episodes.scripted import assistant, scripted
 from reprotune.formats.examples import tool_call
-from reprotune.formats.params import Params, load_params
-from reprotune.projects import editing
+from reprotune.formats.params import Params, flattened, load_params
 from reprotune.projects.creation import create
 from reprotune.release.assembly import assemble
 from reprotune.training.readiness import require_fit
@@ -155,7 +154,7 @@ def test_a_model_learns_to_call_tools_and_its_release_calls_them_without_the_cla
 
 
 def test_the_recipe_runs_as_a_pipeline_and_its_class_is_a_dep(tmp_path, llama, monkeypatch):
-    settings = editing.flattened(SMALL) | {"model.path": str(llama), "sft.steps": 40, "sft.validate_every": 40}
+    settings = flattened(SMALL) | {"model.path": str(llama), "sft.steps": 40, "sft.validate_every": 40}
     settings |= {"evaluate.max_rows": 12, "grpo.turn_credit": 0.5, "data.max_rows": 200}
     create(tmp_path / "p", "environment", None, None, [f"{name}={json.dumps(v)}" for name, v in settings.items()])
     project = Project(tmp_path / "p", warm="shared")

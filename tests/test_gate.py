@@ -12,7 +12,7 @@ from transformers import BertConfig, BertModel
 
 from reprotune import UserError
 from reprotune.evaluation.findings import Findings
-from reprotune.evaluation.revisions import gate
+from reprotune.evaluation.regressions import gate
 from reprotune.formats.examples import Example
 from reprotune.formats.predictions import Evaluation, Prediction, write_evaluations
 from reprotune.formats.storage import read_versioned, write_csv, write_versioned

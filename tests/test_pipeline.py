@@ -136,7 +136,6 @@ def test_pitfall_23_new_bytes_at_an_old_path_rerun_what_they_affect(project):
     assert project.stale() == set()
     tiny.tokenizer(eos="<|eos|>").save_pretrained(project.folder / "models/tiny")
     assert project.stale() >= {"sft", "save_state", "grpo"} | EVALUATIONS
-    assert "preprocess" not in project.stale()
     project.run("dvc checkout -f models/tiny")
     tiny.write_jsonl(project.folder / "data/rows.jsonl", tiny.records(170))
     assert stages_run(project.run("dvc repro preprocess")) == ["teach", "preprocess"]

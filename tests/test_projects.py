@@ -13,9 +13,9 @@ import pytest
 
 from reprotune import UserError
 from reprotune.data.prepare import prepare
-from reprotune.formats.params import load_params, read_yaml
+from reprotune.formats.params import flattened, load_params, read_yaml
 from reprotune.formats.storage import digest
-from reprotune.projects import editing, template
+from reprotune.projects import template
 from reprotune.projects.creation import create, recipes
 from reprotune.projects.upgrading import upgrade_project
 from reprotune.tasks import open_task, task_params
@@ -39,7 +39,7 @@ def test_each_recipe_is_committed_whole_and_its_rows_fit_its_params(tmp_path, mo
     monkeypatch.chdir(tmp_path / "project")
     assert subprocess.check_output(["git", "status", "--porcelain", "--ignored"]) == b""
     params = load_params(Path("params.yaml"))
-    assert editing.flattened(read_yaml(Path("params.yaml"))).keys() == editing.flattened(params.model_dump()).keys()
+    assert flattened(read_yaml(Path("params.yaml"))).keys() == flattened(params.model_dump()).keys()
     assert "clip_norm: 1.0 # of the gradient" in Path("params.yaml").read_text()
     prepared = prepare(open_task(params), params.data, ["validation", "test"])
     require_fit(prepared, params)
@@ -165,7 +165,7 @@ def test_from_a_wheel_a_csv_and_a_reward_become_a_release_and_an_upgrade_reruns_
     (tmp_path / "mine.py").write_text(
         "def near(completions, n, **_):\n    return [-abs(len(c) - n[0]) for c in completions]\n"
     )
-    changes = editing.flattened(SMALL) | {"model.path": str(llama)}
+    changes = flattened(SMALL) | {"model.path": str(llama)}
     options = [part for name, value in changes.items() for part in ("-S", f"{name}={json.dumps(value)}")]
     Project(tmp_path, python).run(
         ["reprotune", "init", "p", "--recipe", "custom", "--data", "my rows.csv", "--reward", "mine.py", *options]

@@ -84,13 +84,16 @@ def test_an_evaluation_that_cut_replies_short_is_named(run):
     assert "Raise evaluate.max_new_tokens" in cause
 
 
-def test_a_comparison_lists_what_changed_and_refuses_other_answers(run):
+def test_a_comparison_lists_what_changed_on_the_rows_with_the_same_prompt_and_answer(run):
     before = evaluation(run, "test", 0.5)
     first, *rest = before.predictions
     found = compare(before, replace(before, predictions=[*rest, replace(first, score=0.0)]))
     assert [(row["id"], row["change"]) for row in found.changed] == [(first.id, -0.5)]
-    with pytest.raises(UserError, match="another expected answer"):
-        compare(before, replace(before, predictions=[replace(first, expected="other"), *rest]))
+    new = [replace(first, expected="other", score=0.0), *rest[1:], replace(rest[0], id="new", score=0.0)]
+    shared = compare(before, replace(before, predictions=new))
+    assert (shared.gain.rows, shared.gain.mean, shared.left_out) == (len(rest) - 1, 0, 3)
+    with pytest.raises(UserError, match="no held-out row with the same prompt and answer"):
+        compare(before, replace(before, predictions=new[:1]))
 
 
 @pytest.fixture

@@ -4,6 +4,7 @@ import re
 from collections.abc import Iterator, Sequence
 from contextlib import closing
 from os.path import commonprefix
+from pathlib import Path
 from statistics import fmean
 
 from reprotune import UserError
@@ -13,6 +14,7 @@ from reprotune.backends.support import require_machine
 from reprotune.chat.tokens import Chat, Turn
 from reprotune.checking.round_trip import prove, prove_constraint
 from reprotune.data.answers import read_answers
+from reprotune.data.earlier import earlier_ids
 from reprotune.data.prepare import prepare
 from reprotune.episodes.protocol import Task
 from reprotune.episodes.rollouts import constraint_of, with_room_to_reply
@@ -47,7 +49,7 @@ def check(params: Params) -> Iterator[str]:
     if pending := still_to_ask(task, params, answers):
         yield pending
         return
-    prepared = prepare(task, params.data, list(params.evaluate.splits), answers)
+    prepared = prepare(task, params.data, list(params.evaluate.splits), answers, earlier_ids(Path(params.model.path)))
     require_fit(prepared, params)
     task = prepared.task
     yield f"Data: {prepared.describe()}"

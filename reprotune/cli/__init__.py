@@ -4,7 +4,7 @@ import os
 
 import typer
 
-from reprotune.cli import check, compare, export, fetch, gate, init, predict, serve, upgrade
+from reprotune.cli import check, compare, evaluate, export, fetch, gate, init, predict, serve, start_from, upgrade
 from reprotune.exits import plain_errors
 
 app = typer.Typer(
@@ -14,7 +14,7 @@ app = typer.Typer(
     pretty_exceptions_enable=False,
     rich_markup_mode=None,
 )
-for module in (init, upgrade, fetch, check, predict, serve, gate, compare, export):
+for module in (init, upgrade, fetch, check, predict, serve, evaluate, gate, compare, start_from, export):
     app.command()(getattr(module, module.__name__.rpartition(".")[2]))
 
 

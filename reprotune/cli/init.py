@@ -10,8 +10,8 @@ def init(
     recipe: Annotated[
         str,
         Option(
-            help="memory-routing, memory-routing-360m, memory-routing-8b, classify, custom, chat, preferences, "
-            "calibration, reasoning, sales, budget-router or environment."
+            help="memory-routing, memory-routing-360m, memory-routing-8b, classify, extract, custom, chat, "
+            "preferences, calibration, reasoning, sales, budget-router or environment."
         ),
     ] = "memory-routing",
     data: Annotated[Path | None, Option(help="Your file, or folder of splits, in place of the recipe's rows.")] = None,
@@ -22,9 +22,12 @@ def init(
     changes: Annotated[
         list[str] | None, Option("--set-param", "-S", metavar="NAME=VALUE", help="Change a param. May be repeated.")
     ] = None,
+    github: Annotated[
+        bool, Option("--github", help="Add a GitHub Actions workflow that trains, compares and applies the gate.")
+    ] = False,
 ) -> None:
     """Make a project: a committed git and DVC repository in which `dvc repro` runs."""
     from reprotune.projects.creation import create
 
-    create(folder, recipe, data, reward, changes or [], environment)
+    create(folder, recipe, data, reward, changes or [], environment, github)
     print(f"Made the project. Next: cd {shlex.quote(str(folder))} && dvc repro")

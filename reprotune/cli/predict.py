@@ -31,16 +31,14 @@ def predict(
     from tqdm import tqdm
 
     from reprotune.data.reading import read_inputs
-    from reprotune.projects.ignoring import ignore_file, ignore_loose_rows
+    from reprotune.projects.ignoring import ignore_file, ignore_input
     from reprotune.release.tables import require_writable, write_table
 
     if text is not None and file:
         raise UserError("Give a text or --file, not both.")
-    ignore_loose_rows(Path())
+    ignore_input(file)
     if file:
         file.stat()  # a wrong name shows up before the model loads
-        if file.is_file() and file.resolve().is_relative_to(Path.cwd()):
-            ignore_file(file)
     if output:
         require_writable(output, file)
         ignore_file(output)

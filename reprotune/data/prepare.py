@@ -4,13 +4,15 @@ import json
 import tempfile
 import weakref
 from collections import Counter, defaultdict
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from pathlib import Path
 from typing import IO, TYPE_CHECKING
 
 from reprotune import UserError
 from reprotune.data.accounting import Account
 from reprotune.data.answers import Answers, filled, key_of
+from reprotune.data.earlier import write_earlier_ids
 from reprotune.data.limits import MAX_ROW, TOO_LONG
 from reprotune.data.reading import read_records, split_files
 from reprotune.data.splitting import Splitter, identity
@@ -31,6 +33,7 @@ class Prepared:
 
     def __init__(self, task: "Task", inferred: Row, data: DataParams, supplied: list[Split]) -> None:
         self.task, self.inferred, self.account = task, inferred, Account()
+        self._earlier: Sequence[str] = ()
         self._data, self._splitter = data, Splitter(data, supplied, task.has_one_answer)
         self.dropped, self.answered = self._splitter.dropped, Counter[Split]()
         self.seen = defaultdict[str, set[str]](set)  # the difficulties, domains and labels in train
@@ -69,10 +72,12 @@ class Prepared:
             for fact in facts.keys() & FACTS:
                 self.seen[fact].add(facts[fact])
 
-    def finish(self) -> None:
+    def finish(self, earlier: Sequence[str] = ()) -> None:
+        """`earlier` are the ids of the rows that the starting model was trained on."""
         if param := self.task.undecided_input:
             self.account.require_decided(param)
-        self._splitter.resolve()
+        self._earlier = earlier
+        self._splitter.resolve(earlier)
 
     def examples(self, split: Split) -> list[Example]:
         return [Example(**json.loads(line)) for line in self._lines(split)]
@@ -110,7 +115,10 @@ class Prepared:
             with path.open("wb", buffering=2**20) as file:
                 file.writelines(self._lines(split))
         inferred = {"inferred": self.inferred} if self.inferred else {}
-        write_versioned(folder / "manifest.json", {"hash": digest_files(paths), **inferred})
+        if self._earlier:
+            write_earlier_ids(folder, self._earlier)
+        follows = {"follows_release": True} if self._earlier else {}
+        write_versioned(folder / "manifest.json", {"hash": digest_files(paths), **inferred, **follows})
 
     def _group(self, row: Record, notes: Notes) -> str:
         if not self._data.group_column:
@@ -140,37 +148,59 @@ def _close_all(files: dict[tuple[Split, int], IO[bytes]]) -> None:
         file.close()
 
 
-def prepare(task: "Task", data: DataParams, needed: list[Split], answers: Answers | None = None) -> Prepared:
-    files, place, is_taught = split_files(Path(data.path)), "", False
+class _Reader:
+    """Reads the files of a data set, and knows which row it is at."""
 
-    def records(*splits: Split) -> Iterator[Record]:
-        nonlocal place, is_taught
-        for split in splits:
-            for here, record in read_records(files[split], task.columns, data.encoding):
-                cells = answers.get(key_of(record)) if answers else None
-                place, is_taught = here, bool(cells)
+    def __init__(self, task: "Task", data: DataParams, files: dict[Split, Path], answers: Answers | None) -> None:
+        self._columns, self._data, self._files, self._answers = task.columns, data, files, answers
+        self._place, self._is_taught = "", False
+
+    def records(self, *splits: Split) -> Iterator[Record]:
+        for split in splits or self._files:
+            for place, record in read_records(self._files[split], self._columns, self._data.encoding):
+                cells = self._answers.get(key_of(record)) if self._answers else None
+                self._place, self._is_taught = place, bool(cells)
                 yield filled(record, cells) if cells else record
-                place = ""  # the readers name their own
+                self._place = ""  # the readers name their own
 
-    def read_with(fitted: "Task", inferred: Row) -> Prepared:
-        found = Prepared(fitted, inferred, data, list(files))
-        for given in files:
-            for record in records(given):
-                found.add(record, given, is_taught)
+    def read_with(self, task: "Task", inferred: Row) -> Prepared:
+        found = Prepared(task, inferred, self._data, list(self._files))
+        for given in self._files:
+            for record in self.records(given):
+                found.add(record, given, self._is_taught)
         return found
 
-    try:
-        prepared = read_with(*task.fitted(records(*files)))
+    @contextmanager
+    def naming_places(self) -> Iterator[None]:
+        try:
+            yield
+        except UserError as error:
+            path = str(Path(self._data.path))
+            place = self._place or path * (not str(error).startswith((path, "task", "data.")))
+            raise UserError(f"{place}: " * bool(place) + f"{str(error).removesuffix('.')}.") from None
+
+
+def prepare(
+    task: "Task", data: DataParams, needed: list[Split], answers: Answers | None = None, earlier: Sequence[str] = ()
+) -> Prepared:
+    reader = _Reader(task, data, files := split_files(Path(data.path)), answers)
+    with reader.naming_places():
+        prepared = reader.read_with(*task.fitted(reader.records()))
         if prepared.answered["train"] and (narrowed := prepared.task.trained_on(prepared.seen["labels"])):
-            prepared = read_with(*narrowed)
-        prepared.finish()
-    except UserError as error:
-        place = place or str(Path(data.path)) * (not str(error).startswith((str(Path(data.path)), "task", "data.")))
-        raise UserError(f"{place}: " * bool(place) + f"{str(error).removesuffix('.')}.") from None
+            prepared = reader.read_with(*narrowed)
+        prepared.finish(earlier)
     for split in ("train", *needed):
         if not prepared.size(split):
             remedy = "Add rows" if split == "train" or split in files else f"Add rows, or raise data.{split}_share"
             raise UserError(f"{data.path} leaves no {split} rows: {' '.join(prepared.sizes().split())} {remedy}.")
+    return prepared
+
+
+def prepare_held_out(task: "Task", data: DataParams) -> Prepared:
+    """All rows of one file as the test split, for a task whose model is already trained."""
+    reader = _Reader(task, data, {"test": Path(data.path)}, None)
+    with reader.naming_places():
+        (prepared := reader.read_with(task.for_new_rows(reader.records), {})).finish()
     return prepared
 
 

@@ -59,12 +59,17 @@ class Splitter:
             self._exchanged_in.append(number)
         return split
 
-    def resolve(self) -> None:
-        """Afterwards `splits` has each row's place in `SPLITS`, or `LEFT_OUT`, and `ids` are unique."""
+    def resolve(self, earlier: Collection[str] = ()) -> None:
+        """Afterwards `splits` has each row's place in `SPLITS`, or `LEFT_OUT`, and `ids` are unique.
+
+        `earlier` are the ids of the rows that the starting model was trained on.
+        """
         self._rows = {name: np.frombuffer(column, np.uint64) for name, column in self._added.items()}
         self.splits, self.ids = np.array(self._splits), self._rows["id"].copy()
         for name in ("id", *["unit"] * bool(self._data.group_column)):
             self._keep_held_out(name)
+        is_known = np.isin(self.ids, np.array([int(row, 16) for row in earlier], np.uint64))
+        self._drop(np.flatnonzero(is_known & (self.splits > 0)), "held out, but the starting release was trained on it")
         kept = np.flatnonzero(self.splits != LEFT_OUT)
         for rows in _sharing(self.ids[kept], kept):
             self._settle_answers(rows)

@@ -1,7 +1,7 @@
 """The task interface: what to learn, in messages and rewards, with no tokens and no torch."""
 
 from collections import defaultdict
-from collections.abc import Collection, Iterable, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from statistics import fmean
 from typing import Any, ClassVar, Protocol
@@ -189,6 +189,10 @@ class Task(Protocol):
     def fitted(self, records: Iterable[Record]) -> tuple["Task", Row]:
         """The task once it has seen all records, and the params that it has inferred from them."""
         return self, {}
+
+    def for_new_rows(self, records: Callable[[], Iterable[Record]]) -> "Task":
+        """A release's task, ready to score these records. Its prompt and its answers stay as they were trained."""
+        return self.fitted(records())[0]
 
     def trained_on(self, labels: Collection[str]) -> tuple["Task", Row] | None:
         """As `fitted`, if the training rows have only these of the labels that were inferred from all rows."""

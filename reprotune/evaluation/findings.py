@@ -15,10 +15,13 @@ from reprotune.evaluation.intervals import Interval, mean_interval, paired_inter
 from reprotune.formats.examples import Split, stream_split
 from reprotune.formats.params import GateParams
 from reprotune.formats.predictions import Evaluation, Evaluations, graded_in_all
-from reprotune.formats.storage import FORMAT, Row, digest, rounded
+from reprotune.formats.storage import FORMAT, Row, digest, read_versioned, rounded
 
 BASE = "base"
 UNCONSTRAINED = "Tinker cannot constrain replies, so every model was scored without a constraint, and is released so."
+_FOLLOWS_RELEASE = (
+    "The base model here is the earlier release that training went on from. Neither model has trained on these rows."
+)
 _STANDINGS = {1: "ahead", -1: "behind", 0: "no clear difference"}
 
 
@@ -187,6 +190,7 @@ def weigh(
         stages=[f"{after}-{before}" for after, before in stages],
         notes=[
             *notes,
+            *[_FOLLOWS_RELEASE] * read_versioned(prepared / "manifest.json").get("follows_release", False),
             *confidence.summary(confidence.ranked(models[chosen][final].predictions, temperature), final),
             *_compared(task, models, final),
             *_ungraded(models[BASE], scores),

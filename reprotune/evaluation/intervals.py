@@ -10,7 +10,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from reprotune.formats.predictions import Scores, graded_in_all
+from reprotune.formats.predictions import Evaluation, Scores, graded_in_all
 
 Groups = Mapping[str, str]  # by example id; a row that it leaves out stands alone
 _RESAMPLES, _AT_ONCE = 10_000, 250
@@ -40,6 +40,12 @@ class Interval:
 def mean_interval(values: Sequence[float], groups: Sequence[Hashable] | None = None) -> Interval:
     """Values with the same entry in `groups` count as one draw."""
     return _interval(values, groups, *_range_of(values))
+
+
+def score_interval(found: Evaluation) -> Interval:
+    """On the rows that are graded."""
+    rows = graded_in_all(found.scores)
+    return mean_interval([score for [score] in rows.values()], units([*rows], found.groups))
 
 
 def paired_interval(before: Scores, after: Scores, groups: Groups | None = None) -> Interval:

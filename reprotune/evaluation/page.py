@@ -1,13 +1,14 @@
 """The report as one HTML page, with no scripts and nothing to fetch."""
 
 import math
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from importlib.resources import files
 
 from jinja2 import Environment, StrictUndefined
 
 from reprotune.evaluation import charts, confidence
 from reprotune.evaluation.findings import Findings, breakdown, title
+from reprotune.evaluation.suspects import Suspect
 from reprotune.formats.predictions import Evaluations
 from reprotune.formats.storage import Row
 
@@ -35,7 +36,12 @@ def _charts_of(stage: str, rows: list[Row]) -> Iterator[charts.Chart | None]:
         yield charts.line_chart("Curriculum phase", rows, ["phase"])
 
 
-def render_page(findings: Findings, models: Mapping[str, Evaluations], curves: Mapping[str, list[Row]]) -> str:
+def render_page(
+    findings: Findings,
+    models: Mapping[str, Evaluations],
+    curves: Mapping[str, list[Row]],
+    suspects: Sequence[Suspect] = (),
+) -> str:
     """`curves` holds the training and validation rows of each stage that trained."""
     shown = {name: splits[findings.split] for name, splits in models.items()}
     by_id = {name: {row.id: row for row in found.predictions} for name, found in shown.items()}
@@ -66,6 +72,7 @@ def render_page(findings: Findings, models: Mapping[str, Evaluations], curves: M
                 "Accuracy by the percentage answered", confidence.by_coverage(ranked), ["accuracy"]
             ),
             confusions=confidence.confusions(shown[findings.chosen].predictions),
+            suspects=suspects,
             breakdown=breakdown(models, findings),
             tokens={
                 stage: [round(sum(row.get(kind, 0) for row in rows)) for kind in _TOKENS]

@@ -1,6 +1,6 @@
 """Score one model on held-out splits, and keep every prediction."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Container, Iterable, Mapping, Sequence
 from dataclasses import replace
 from itertools import chain, islice
 from math import comb
@@ -10,10 +10,12 @@ from statistics import fmean
 from reprotune import UserError
 from reprotune.backends import open_sampler
 from reprotune.backends.protocol import Datum, Sampling, Scorer
+from reprotune.chat.tokens import Chat
 from reprotune.episodes.protocol import Grade, Task, replayed
 from reprotune.episodes.rollouts import Rollout, RolloutRunner, constraint_of, with_room_to_reply
-from reprotune.formats.examples import Example, Split, stream_split
-from reprotune.formats.params import EvaluateParams
+from reprotune.formats.examples import Example, Split, last_said, stream_split
+from reprotune.formats.hard_rows import read_hard_ids
+from reprotune.formats.params import EvaluateParams, Params
 from reprotune.formats.predictions import Evaluation, Prediction, graded
 from reprotune.formats.storage import read_versioned, seed_of, write_versioned
 from reprotune.model.setup import Setup
@@ -22,24 +24,21 @@ from reprotune.running.progress import Stopped
 from reprotune.tasks import open_task
 
 ROWS_AT_ONCE = 64  # fixed, so that a resumed evaluation batches as an unbroken one does
+_SEED = (
+    0  # not the run's, so that all runs meet the same random events, and another seed leaves the base model's scores
+)
 
 
 def evaluate(setup: Setup, prepared: Path, adapter: Path | None, job: Job) -> dict[Split, Evaluation]:
-    """`adapter` is a trained one. Without it, the model that training starts from is scored."""
+    """`adapter` is a trained one. Without it, the model that training starts from is scored.
+
+    `train`, if it is there, holds only the rows that SFT found hardest, among which the report looks for label errors.
+    """
     setup = (setup.following(adapter) if adapter else setup).sized(stream_split(prepared, "train"))
     params, task, options = setup.params, open_task(setup.params, prepared), setup.params.evaluate
-    splits = {
-        split: with_room_to_reply(
-            setup.chat,
-            task,
-            [
-                row
-                for example in islice(stream_split(prepared, split), options.max_rows)
-                for row in task.held_out(example)
-            ],
-            options.max_new_tokens,
-            params.model.max_too_long,
-            f"{split} rows",
+    splits: dict[Split, list[Example]] = {
+        split: held_out_rows(
+            setup.chat, task, islice(stream_split(prepared, split), options.max_rows), params, f"{split} rows"
         )
         for split in options.splits
     }
@@ -48,48 +47,83 @@ def evaluate(setup: Setup, prepared: Path, adapter: Path | None, job: Job) -> di
             raise UserError(
                 f"There are no {split} rows. Raise data.{split}_share, or take {split} out of evaluate.splits."
             )
+    if adapter and task.grammar and task.has_one_answer and (hard := _hard_rows(adapter, prepared)):
+        splits["train"] = held_out_rows(setup.chat, task, hard, params, "hard training rows", allowed=1)
     with open_sampler(setup.spec(adapter), params.runtime, job.tokens.spend) as sampler:
         constraint = constraint_of(task, setup.chat, params)
         runner = RolloutRunner(
             sampler, setup.chat, task, params.runtime.episodes_at_once, constraint=constraint, scorer=sampler
         )
-        found = _predict(runner, sampler, list(splits.values()), options, params.seed, job)
-    return {split: _summarize(task, rows, found, options.pass_at) for split, rows in splits.items()}
+        found = _predict(runner, sampler, splits, options, job)
+    ks = {split: [] if split == "train" else options.pass_at for split in splits}
+    return {split: summarize(task, rows, found, ks[split]) for split, rows in splits.items() if rows}
+
+
+def held_out_rows(
+    chat: Chat, task: Task, examples: Iterable[Example], params: Params, what: str, allowed: float | None = None
+) -> list[Example]:
+    """The rows that evaluation makes of the examples, without those that leave no room for a reply."""
+    rows = [row for example in examples for row in task.held_out(example)]
+    return with_room_to_reply(
+        chat, task, rows, params.evaluate.max_new_tokens, allowed or params.model.max_too_long, what
+    )
+
+
+def _hard_rows(adapter: Path, prepared: Path) -> list[Example]:
+    ids = read_hard_ids(adapter)
+    return [row for row in stream_split(prepared, "train") if row.id in ids] if ids else []
 
 
 def batches(examples: Sequence[Example]) -> list[Sequence[Example]]:
     return [examples[start : start + ROWS_AT_ONCE] for start in range(0, len(examples), ROWS_AT_ONCE)]
 
 
-def _predict(
-    runner: RolloutRunner, scorer: Scorer, splits: list[list[Example]], options: EvaluateParams, seed: int, job: Job
-) -> dict[str, Prediction]:
-    examples = [example for rows in splits for example in rows]
-    sampled = {example.id for rows in splits for example in rows[: options.pass_rows] if options.pass_at}
-    saved = job.checkpoints.latest()
-    done = [Prediction(**row) for row in read_versioned(saved / "predictions.json")["rows"]] if saved else []
+def predict_batch(
+    runner: RolloutRunner,
+    scorer: Scorer,
+    rows: Sequence[Example],
+    options: EvaluateParams,
+    sampled: Container[str] = (),
+) -> list[Prediction]:
+    """The rows whose ids are `sampled` also get the samples for pass@k."""
     sampling = Sampling(options.max_new_tokens, runner.chat.stop_tokens, options.temperature, options.top_p)
-    for_pass_at = replace(sampling, temperature=options.pass_temperature)
+    batch = _with_logprobs(rows, runner, scorer)
+    rollouts = [rollout for [rollout] in runner.run(batch, 1, sampling, _SEED)]
+    again, for_pass_at = (
+        [row for row in batch if row.id in sampled],
+        replace(sampling, temperature=options.pass_temperature),
+    )
+    groups = runner.run(again, max(options.pass_at), for_pass_at, seed_of(_SEED, "pass")) if again else []
+    tries = {row.id: group for row, group in zip(again, groups, strict=True)}
+    return [
+        _prediction(runner.task, rollout, tries.get(row.id, [])) for row, rollout in zip(batch, rollouts, strict=True)
+    ]
+
+
+def _predict(
+    runner: RolloutRunner, scorer: Scorer, splits: Mapping[Split, list[Example]], options: EvaluateParams, job: Job
+) -> dict[str, Prediction]:
+    """Training rows get batches of their own, so that they cannot change the rounding of the others."""
+    held_out = [rows for split, rows in splits.items() if split != "train"]
+    work = batches([example for rows in held_out for example in rows]) + batches(splits.get("train", []))
+    sampled = {example.id for rows in held_out for example in rows[: options.pass_rows] if options.pass_at}
+    saved, total = job.checkpoints.latest(), sum(map(len, work))
+    done = [Prediction(**row) for row in read_versioned(saved / "predictions.json")["rows"]] if saved else []
+    finished = {row.id for row in done}
 
     def write(folder: Path) -> None:
         write_versioned(folder / "predictions.json", {"rows": list(map(vars, done))})
 
-    job.monitor.begin(len(done), len(examples))
-    for unscored in batches(examples[len(done) :]):
+    job.monitor.begin(len(done), total)
+    for batch in (batch for batch in work if batch[0].id not in finished):
         job.require_budget()
-        batch = _with_logprobs(unscored, runner, scorer)
-        rollouts = [rollout for [rollout] in runner.run(batch, 1, sampling, seed)]
-        again = [row for row in batch if row.id in sampled]
-        groups = runner.run(again, max(options.pass_at), for_pass_at, seed_of(seed, "pass")) if again else []
-        tries = {row.id: group for row, group in zip(again, groups, strict=True)}
-        for row, rollout in zip(batch, rollouts, strict=True):
-            done.append(_prediction(runner.task, rollout, tries.get(row.id, [])))
-        scores = [row.score for row in done if row.score is not None]
+        done += (found := predict_batch(runner, scorer, batch, options, sampled))
+        scores = [row.score for row in done[: sum(map(len, held_out))] if row.score is not None]
         job.monitor.advance(len(done), {"score": fmean(scores)} if scores else {}, "score")
-        job.monitor.show(rollouts[0].transcript.reply, rollouts[0].grade.reward)
-        _, stopping = job.checkpoint(write, last=len(done) == len(examples))
+        job.monitor.show(last_said(found[0].messages, "assistant"), found[0].reward)
+        _, stopping = job.checkpoint(write, last=len(done) == total)
         if stopping:
-            raise Stopped(f"Stopped after {len(done)} of {len(examples)} rows.", stopping)
+            raise Stopped(f"Stopped after {len(done)} of {total} rows.", stopping)
     return {row.id: row for row in done}
 
 
@@ -130,6 +164,7 @@ def _prediction(task: Task, rollout: Rollout, tries: Sequence[Rollout]) -> Predi
         group=str(example.facts["group"]) if "group" in example.facts else None,
         reason=rollout.grade.reason,
         logprobs={option: round(value, 3) for option, value in transcript.logprobs.items()},
+        reply_logprob=round(sum(value for turn in rollout.segments for value in turn.sampled_logprobs), 3),
     )
 
 
@@ -138,7 +173,7 @@ def pass_at(k: int, passes: int, samples: int) -> float:
     return 1 - comb(samples - passes, k) / comb(samples, k)
 
 
-def _summarize(task: Task, examples: Sequence[Example], found: Mapping[str, Prediction], ks: list[int]) -> Evaluation:
+def summarize(task: Task, examples: Sequence[Example], found: Mapping[str, Prediction], ks: list[int]) -> Evaluation:
     rows = [found[example.id] for example in examples]
     graded({row.id: row.score for row in rows})
     summary = task.summarize(list(map(replayed, examples, rows)), [Grade(r.reward, r.score, r.parts) for r in rows])

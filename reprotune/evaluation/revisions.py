@@ -1,70 +1,113 @@
-"""Read the results of any commit or experiment of the project in the current folder, and gate a release on them."""
+"""Read the results of any commit or experiment of the project in the current folder."""
 
+import json
 from collections.abc import Iterator
-from dataclasses import replace
+from contextlib import contextmanager, suppress
+from dataclasses import dataclass
+from functools import cached_property
+from pathlib import Path
+from typing import Any
 
 from dvc.api import DVCFileSystem
 from dvc.exceptions import DvcException
+from ruamel.yaml import YAML
 
 from reprotune import UserError
-from reprotune.evaluation.comparison import compare
 from reprotune.formats.examples import Split
+from reprotune.formats.params import flattened
 from reprotune.formats.predictions import Evaluation, evaluations_of
 from reprotune.formats.storage import Row, parse_versioned
+from reprotune.formats.versions import Versions
 
-WORKSPACE, _REPORT = "workspace", "metrics/report.json"
-
-
-def evaluation_at(revision: str, model: str, split: Split) -> Evaluation:
-    """`model` may be `released`, for the one that the revision's report chose."""
-    name = _read(revision, _REPORT)["chosen"] if model == "released" else model
-    splits = evaluations_of(_read(revision, f"data/predictions/{name}.json"))
-    if split not in splits:
-        raise UserError(f"{revision} was not scored on {split}. Add it to evaluate.splits there.")
-    return splits[split]
+WORKSPACE = "workspace"
 
 
-def gate(against: str | None = None) -> Iterator[str]:
-    """Yields what to print. Raises if the release failed its gate, or is clearly worse than the one at `against`."""
-    report = _read(WORKSPACE, _REPORT)
-    if report["gate"] != "passed":
-        reasons = report.get("gate_failures", ["metrics/report.html says why"])
-        raise UserError("\n".join(f"Gate failed: {reason}." for reason in reasons))
-    yield "Gate passed."
-    if against is not None:
-        is_worse, evidence = _by_metrics(_read(against, _REPORT), report) or _by_predictions(against)
-        if is_worse:
-            raise UserError(f"The release is clearly worse than the one at {against}: {evidence}.")
-        yield f"The release is not clearly worse than the one at {against}: {evidence}."
+@dataclass(frozen=True)
+class Run:
+    """One model of a revision, on one split. `settings` are the params and inputs that it was made with."""
+
+    name: str
+    evaluation: Evaluation
+    settings: Row
+    versions: dict[str, Versions]
 
 
-def _by_metrics(before: Row, after: Row) -> tuple[bool, str] | None:
-    """What git's metrics settle by themselves: on the same rows, a score that is no lower, or intervals apart."""
-    for old, new in zip(before.get("on_validation", ()), after.get("on_validation", ()), strict=False):
-        is_worse = new["high"] < old["low"]
-        if old["hash"] == new["hash"] and (is_worse or new["mean"] >= old["mean"]):
-            return is_worse, f"{new['mean']:.3f} against {old['mean']:.3f} on the same {new['rows']} validation rows"
-    return None
+@dataclass(frozen=True)
+class Revision:
+    """`name` is a commit, branch, tag or experiment, or `workspace`."""
 
+    name: str
 
-def _by_predictions(against: str) -> tuple[bool, str]:
-    """The paired difference on the rows that both runs have, so that adding data does not stop the check."""
-    sides = [evaluation_at(revision, "released", "validation") for revision in (against, WORKSPACE)]
-    shared = set.intersection(*({(row.id, row.expected) for row in side.predictions} for side in sides))
-    if not shared:
-        raise UserError(f"{against} shares no validation row with the workspace, so the releases cannot be compared.")
-    kept = [replace(s, predictions=[row for row in s.predictions if (row.id, row.expected) in shared]) for s in sides]
-    gain = compare(*kept).gain
-    return gain.sign < 0, f"{gain:+} on {gain.rows} shared validation rows"
+    @property
+    def exists(self) -> bool:
+        with suppress(UserError):
+            return self._files is not None
+        return False
 
+    @property
+    def report(self) -> Row:
+        return self.read("metrics/report.json")
 
-def _read(revision: str, path: str) -> Row:
-    try:
-        files = DVCFileSystem(rev=None if revision == WORKSPACE else revision)
-        _ = files.repo  # it opens on first use
-    except DvcException as error:
-        raise UserError(f"Cannot open {revision}: {error}. `dvc exp list -A` and `git log` list revisions.") from None
-    try:
-        return parse_versioned(files.read_text(path, encoding="utf-8"), f"{path} of {revision}")
-    except (OSError, DvcException):
-        raise UserError(f"{revision} has no {path} here. Run that revision, or fetch it with `dvc fetch -A`.") from None
+    def evaluation(self, model: str, split: Split) -> Evaluation:
+        return self._scored(model, split)[0]
+
+    def run(self, model: str, split: Split) -> Run:
+        evaluation, versions = self._scored(model, split)
+        return Run(self.name, evaluation, self._settings(), versions)
+
+    def training_ids(self) -> set[str]:
+        with self._reading(path := "data/prepared/train.jsonl"), self._files.open(path) as lines:
+            return {json.loads(line)["id"] for line in lines}
+
+    def copy_files(self, path: str, folder: Path) -> None:
+        """Without subfolders."""
+        folder.mkdir(parents=True, exist_ok=True)
+        with self._reading(path):
+            for entry in self._files.ls(path, detail=True):
+                if entry["type"] == "file":
+                    self._files.get_file(entry["name"], str(folder / Path(entry["name"]).name))
+
+    def read(self, path: str) -> Row:
+        return parse_versioned(self.text(path), f"{path} of {self.name}")
+
+    def text(self, path: str) -> str:
+        with self._reading(path):
+            return str(self._files.read_text(path, encoding="utf-8"))
+
+    def experiments(self) -> list[str]:
+        """The finished experiments that started from this commit."""
+        found = self._files.repo.experiments.ls(rev=self.name)
+        return sorted(name for listed in found.values() for name, _ in listed)
+
+    def _scored(self, model: str, split: Split) -> tuple[Evaluation, dict[str, Versions]]:
+        """`model` may be `released`, for the one that the report chose."""
+        content = self.read(f"data/predictions/{self.report['chosen'] if model == 'released' else model}.json")
+        if split not in (splits := evaluations_of(content)):
+            raise UserError(f"{self.name} was not scored on {split}. Add it to evaluate.splits there.")
+        return splits[split], content.get("versions", {})
+
+    def _settings(self) -> Row:
+        """From `dvc.lock`, because params.yaml may have been edited since the run."""
+        stages = YAML(typ="safe").load(self.text("dvc.lock"))["stages"]
+        values = flattened(stages["release"]["params"]["params.yaml"]) if "release" in stages else {}
+        hashes = {dep["path"]: dep["md5"][:6] for stage in stages.values() for dep in stage.get("deps", ())}
+        inputs = {"data": values.get("data.path"), "task/": "task", "start": values.get("model.path")}
+        return values | {name: hashes.get(path) for name, path in inputs.items()}
+
+    @cached_property
+    def _files(self) -> Any:
+        try:
+            files = DVCFileSystem(rev=None if self.name == WORKSPACE else self.name)
+            _ = files.repo  # it opens on first use
+        except DvcException as error:
+            listing = "`dvc exp list -A` and `git log` list revisions."
+            raise UserError(f"Cannot open {self.name}: {error}. {listing}") from None
+        return files
+
+    @contextmanager
+    def _reading(self, path: str) -> Iterator[None]:
+        try:
+            yield
+        except (OSError, DvcException):
+            remedy = "Run that revision, or fetch it with `dvc fetch -A`."
+            raise UserError(f"{self.name} has no {path} here. {remedy}") from None

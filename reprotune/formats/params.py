@@ -1,7 +1,7 @@
 """The types and limits of `params.yaml`. That file explains each param."""
 
 import difflib
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Annotated, Any, Literal, Self, TypeVar, get_args
 
@@ -252,6 +252,14 @@ def read_yaml(path: Path) -> Any:
         raise UserError(f"{path} does not exist. Run this command in the project's folder.") from None
     except YAMLError as error:
         raise UserError(f"{path} is not valid YAML: {error}") from None
+
+
+def flattened(sections: Mapping[str, Any]) -> dict[str, Any]:
+    return {
+        f"{name}.{key}" if key else name: value
+        for name, section in sections.items()
+        for key, value in (section.items() if isinstance(section, dict) else [("", section)])
+    }
 
 
 def load_params(path: Path) -> Params:

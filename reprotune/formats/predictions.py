@@ -63,6 +63,7 @@ class Prediction:
     group: str | None = None  # rows of one group, such as the turns of a conversation, are not independent
     reason: str = ""  # a judge's
     logprobs: dict[str, float] = field(default_factory=dict)  # of each label, where a row has one and all were scored
+    reply_logprob: float | None = None
 
     @property
     def asked(self) -> str:
@@ -104,11 +105,12 @@ class Evaluation:
 Evaluations = dict[Split, Evaluation]
 
 
-def write_evaluations(path: Path, splits: Mapping[Split, Evaluation]) -> None:
+def write_evaluations(path: Path, splits: Mapping[Split, Evaluation], versions: Row | None = None) -> None:
+    """`versions` are those of the libraries, for `training` and for `evaluation`."""
     content = {
         split: {**vars(found), "predictions": list(map(vars, found.predictions))} for split, found in splits.items()
     }
-    write_versioned(path, {"splits": content})
+    write_versioned(path, {"splits": content, "versions": versions or {}})
 
 
 def read_evaluations(path: Path) -> Evaluations:

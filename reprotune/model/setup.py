@@ -12,6 +12,7 @@ from reprotune.chat.tokens import Chat
 from reprotune.formats.examples import Example
 from reprotune.formats.params import ModelParams, Params
 from reprotune.formats.storage import Row, read_versioned, write_versioned
+from reprotune.formats.versions import Versions, installed
 from reprotune.model.source import MANIFEST, ModelSpec, Source, loading, resolve
 
 _ORIGIN = {"base": "base model", "quantize": "model.quantize", "template": "chat template or tokenizer"}
@@ -62,7 +63,7 @@ class Setup:
     def stamp(self, adapter: Path, stage: str, step: int, remote: str | None) -> None:
         """`remote` is where a hosted back end keeps the same weights."""
         facts = {"json_tools_only": self.chat.json_tools_only, "remote": remote, "stage": stage, "step": step}
-        write_versioned(adapter / MANIFEST, self.origin | facts)
+        write_versioned(adapter / MANIFEST, self.origin | facts | {"versions": installed()})
 
     def verify(self, adapter: Path) -> Row:
         """The adapter's manifest, if it was trained on this base model and template."""
@@ -76,6 +77,11 @@ class Setup:
                     "or train again with `dvc repro -f sft`."
                 )
         return manifest
+
+
+def trained_with(weights: Path | None) -> Versions:
+    """The versions of the libraries that made these weights. Release 0.6.0 and earlier did not record them."""
+    return dict(read_versioned(weights / MANIFEST).get("versions", {})) if weights else {}
 
 
 def open_chat(source: Source, model: ModelParams, folder: Path | None = None, json_tools_only: bool = False) -> Chat:

@@ -6,6 +6,7 @@ import shutil
 import subprocess
 import sys
 from contextlib import chdir, suppress
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -14,8 +15,8 @@ from ruamel.yaml import YAML
 from reprotune import UserError
 from reprotune.data.prepare import prepare
 from reprotune.data.reading import read_records, split_files
-from reprotune.formats.params import Params, load_params, read_yaml, validated
-from reprotune.projects import editing, template
+from reprotune.formats.params import Params, flattened, load_params, read_yaml, validated
+from reprotune.projects import editing, requirements, template
 from reprotune.tasks import open_task
 from reprotune.training.conflicts import consistent
 from reprotune.training.readiness import require_fit
@@ -32,13 +33,14 @@ It was made from the `{recipe}` recipe. `params.yaml` explains every param.
 reprotune check                         # validate params, data and rewards
 dvc repro                               # train, evaluate and release; then open metrics/report.html
 reprotune predict "Your text"
-dvc exp run -n gentle -S grpo.lr=1e-5   # try an idea
-reprotune compare HEAD gentle           # after a commit of the first run
+dvc exp run -n longer -S sft.epochs=4   # try an idea
+reprotune compare HEAD longer           # after a commit of the first run
 ```
 
 Git ignores rows under `data/`: track yours with `dvc add`.
 After you install another reprotune, run `reprotune upgrade`.
 """
+_WORKFLOW = ".github/workflows/reprotune.yml"
 _ASK_FOR_GRPO = ("task.rewards", "distill.share")
 _REWARD_INPUTS = {"completions", "replies", "environments"}
 
@@ -54,6 +56,7 @@ def create(
     reward: Path | None,
     changes: list[str],
     environment: str | None = None,
+    workflow: bool = False,
 ) -> None:
     """A failure leaves nothing behind."""
     if recipe not in recipes():
@@ -77,6 +80,8 @@ def create(
     made = [path for path in (folder.resolve(), *folder.resolve().parents) if not path.exists()]
     try:
         _write(folder, recipe, params, data, code)
+        if workflow:
+            _add_workflow(folder)
         if data:
             _check_data(folder, data)
         _commit(folder, recipe, data)
@@ -95,7 +100,7 @@ def _params(recipe: str, data: Path | None, reward: Path | None, environment: st
         text = editing.with_recipe(text, own.read_text("utf-8"))
     values: dict[str, Any] = {}
     if (data or environment) and (for_own_data := _RECIPES / recipe / "own-data.yaml").exists():
-        values |= editing.flattened(read_yaml(for_own_data))
+        values |= flattened(read_yaml(for_own_data))
     if data:
         values["data.path"] = _place_of(data)
     if environment:
@@ -166,6 +171,7 @@ def _write(folder: Path, recipe: str, params: str, data: Path | None, code: list
     for name, text in files.items():
         template.write_text(folder / name, text)
     template.accept_installed(folder)
+    requirements.pin(folder)
     for file in code:
         shutil.copyfile(file, folder / "task" / file.name)
     if data:
@@ -174,6 +180,15 @@ def _write(folder: Path, recipe: str, params: str, data: Path | None, code: list
             if source.is_file() and not source.name.startswith(".") and source.suffix != ".dvc":
                 target.parent.mkdir(parents=True, exist_ok=True)
                 shutil.copyfile(source, target)
+
+
+def _add_workflow(folder: Path) -> None:
+    text = (_RECIPES / "workflow.yml").read_text("utf-8")
+    python = f'python-version: "{sys.version_info.major}.{sys.version_info.minor}"'  # the pins were made for it
+    template.write_text(folder / _WORKFLOW, re.sub(r"python-version: .*", python, text))
+    print(f"Wrote {_WORKFLOW}. It needs a DVC remote to fetch your rows and earlier results from.")
+    if not requirements.names_reprotune(folder):
+        print(f"reprotune was installed from this machine, so add its git URL to {requirements.NAME} for the workflow.")
 
 
 def _check_data(folder: Path, data: Path) -> None:
@@ -200,12 +215,14 @@ def _check_data(folder: Path, data: Path) -> None:
     print(prepared.describe())
 
 
-def _commit(folder: Path, recipe: str, data: Path | None) -> None:
-    def run(*command: str) -> None:
-        done = subprocess.run(command, cwd=folder, capture_output=True, text=True, check=False)
-        if done.returncode:
-            raise UserError(f"`{' '.join(command)}` failed: {(done.stderr or done.stdout).strip()}")
+def run_in(folder: Path, *command: str) -> None:
+    done = subprocess.run(command, cwd=folder, capture_output=True, text=True, check=False)
+    if done.returncode:
+        raise UserError(f"`{' '.join(command)}` failed: {(done.stderr or done.stdout).strip()}")
 
+
+def _commit(folder: Path, recipe: str, data: Path | None) -> None:
+    run = partial(run_in, folder)
     run("git", "init", "--quiet")
     if data:
         run(sys.executable, "-m", "dvc", "add", _place_of(data))

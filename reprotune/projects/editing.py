@@ -10,6 +10,7 @@ from ruamel.yaml.comments import CommentedSeq
 from ruamel.yaml.error import YAMLError
 
 from reprotune import UserError
+from reprotune.formats.params import flattened
 
 _TASK = re.compile(r"^task:.*\n(?: .*\n)*", re.MULTILINE)
 
@@ -30,14 +31,6 @@ def with_recipe(text: str, recipe: str) -> str:
         text = _TASK.sub(lambda _: task[0], text)
     changes = _yaml().load(_TASK.sub("", recipe))
     return with_values(text, flattened(changes))
-
-
-def flattened(sections: Mapping[str, Any]) -> dict[str, Any]:
-    return {
-        f"{name}.{key}" if key else name: value
-        for name, section in sections.items()
-        for key, value in (section.items() if isinstance(section, dict) else [("", section)])
-    }
 
 
 def with_values(text: str, values: Mapping[str, Any]) -> str:

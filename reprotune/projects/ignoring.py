@@ -25,6 +25,13 @@ def ignore_loose_rows(project: Path) -> None:
             _exclude(project, ours.splitlines())
 
 
+def ignore_input(file: Path | None) -> None:
+    """For a command that reads rows, in the current folder."""
+    ignore_loose_rows(Path())
+    if file and file.is_file() and file.resolve().is_relative_to(Path.cwd()):
+        ignore_file(file)
+
+
 def ignore_file(path: Path) -> None:
     """A file that git already tracks stays tracked."""
     path = path.resolve()

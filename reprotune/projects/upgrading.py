@@ -6,9 +6,9 @@ from pathlib import Path
 from reprotune import UserError
 from reprotune.formats.fingerprints import RECORD
 from reprotune.formats.fingerprints.syntax import same_code
-from reprotune.formats.params import load_params, read_yaml
+from reprotune.formats.params import flattened, load_params, read_yaml
 from reprotune.formats.storage import digest, read_versioned
-from reprotune.projects import editing, template
+from reprotune.projects import editing, requirements, template
 from reprotune.projects.ignoring import ignore_loose_rows, untrack_file
 from reprotune.tasks import task_params
 
@@ -43,12 +43,14 @@ def upgrade_project(project: Path, overwrite: bool) -> Iterator[str]:
         yield f"{'Wrote' if name in files else 'Removed'} {name}." + f" Yours is {name}.orig." * (name in edited)
     # Release 0.5.0 kept this file in git. It holds cells of the data, and DVC caches no file that git tracks.
     untrack_file(project / "metrics/groups.csv")
-    listed = editing.flattened(read_yaml(project / "params.yaml"))
-    values = editing.flattened(params.model_dump() | {"task": (task := task_params(params)).model_dump()})
+    listed = flattened(read_yaml(project / "params.yaml"))
+    values = flattened(params.model_dump() | {"task": (task := task_params(params)).model_dump()})
     if added := {name: value for name, value in values.items() if name not in listed}:
         text = (project / "params.yaml").read_text("utf-8")
         template.write_text(project / "params.yaml", editing.with_values(text, added))
         yield f"Added to params.yaml, with the values that they had by default: {', '.join(added)}."
+    if requirements.pin(project):
+        yield f"Pinned the installed libraries in {requirements.NAME}."
     ignore_loose_rows(project)
     chosen = (f"tasks/{task.name}", f"{params.backend}/trainer", f"{params.backend}/sampler")
     changed = [part for part in template.accept_installed(project, new) if "/" not in part or part in chosen]

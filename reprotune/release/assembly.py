@@ -11,7 +11,7 @@ from reprotune.episodes.rollouts import is_constrained
 from reprotune.evaluation.findings import Findings
 from reprotune.formats.examples import read_split, stream_split
 from reprotune.formats.storage import read_versioned
-from reprotune.model.setup import Setup
+from reprotune.model.setup import Setup, trained_with
 from reprotune.model.source import ADAPTER_CONFIG, ADAPTER_WEIGHTS, is_whole
 from reprotune.release.card import model_card
 from reprotune.release.gguf import write_gguf
@@ -48,7 +48,8 @@ def assemble(setup: Setup, adapter: Path, folder: Path, prepared: Path, findings
     stored = {"task": settings.model_dump(exclude={*settings.private})} | params.model_dump(include=needed)
     stored["evaluate"]["constrained"] = is_constrained(params)
     temperature = findings.temperature if findings else 1.0
-    Release(setup.origin["base"], stored, gate_failures, {}, setup.chat.json_tools_only, temperature).seal(folder)
+    facts = setup.chat.json_tools_only, temperature, trained_with(adapter)
+    Release(setup.origin["base"], stored, gate_failures, {}, *facts).seal(folder)
 
 
 def _add_formats(setup: Setup, task: Task, adapter: Path, folder: Path, prepared: Path) -> list[str]:

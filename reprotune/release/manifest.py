@@ -1,6 +1,6 @@
 """`reprotune.json`: what a release is, and the explicit list of its files."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 
 from reprotune import UserError
@@ -14,7 +14,7 @@ class Release:
     """`params` holds the sections that using the model needs. `files` maps each other file to its SHA-256.
 
     `json_tools_only` is how the weights have learned tool calls. Release 0.5.0 knew no other way, and did not store it.
-    `temperature` calibrates a classifier's probabilities.
+    `temperature` calibrates a classifier's probabilities. `versions` are of the libraries that trained it.
     """
 
     base: dict[str, str]
@@ -23,6 +23,7 @@ class Release:
     files: dict[str, str]
     json_tools_only: bool = True
     temperature: float = 1.0
+    versions: dict[str, str] = field(default_factory=dict)
 
     def seal(self, folder: Path) -> None:
         """Write it into the folder, with all files that are there."""

@@ -4,15 +4,12 @@ import json
 import secrets
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import suppress
 from dataclasses import dataclass, replace
-from pathlib import Path
 from queue import SimpleQueue
 from threading import Lock
 from typing import TYPE_CHECKING, Any, TypeGuard
 
 from reprotune import UserError
-from reprotune.backends import open_sampler
 from reprotune.backends.protocol import Request, Sampling
 from reprotune.chat.constraints import json_of
 from reprotune.chat.template import QUESTION
@@ -22,13 +19,10 @@ from reprotune.episodes.choosing import probabilities
 from reprotune.episodes.generation import Generator, Reply
 from reprotune.episodes.rollouts import constraint_of
 from reprotune.formats.examples import REASONING, Message, calls_of
-from reprotune.formats.params import Params, load_params
 from reprotune.formats.records import Dropped
 from reprotune.formats.storage import Row, seed_of
-from reprotune.model.setup import open_chat
-from reprotune.model.source import ADAPTER_CONFIG, LOCAL, ModelSpec, Source, is_whole, loading
 from reprotune.release.chatting import Call, run_calls
-from reprotune.release.manifest import Release
+from reprotune.release.opening import Opened
 from reprotune.release.tables import beside
 from reprotune.tasks import open_task
 
@@ -56,18 +50,15 @@ class Result:
 
 class Predictor:
     def __init__(self, release: str, base: str | None = None, trust_remote_code: bool = False) -> None:
-        folder = _fetch(release)
-        manifest = Release.read(folder)
-        params = Params.model_validate(manifest.params)
-        source = _base_of(manifest, folder, base, trust_remote_code)
+        opened = Opened.of(release, base, trust_remote_code)
+        manifest, params = opened.manifest, opened.params
         failures = "; ".join(failure.rstrip(".") for failure in manifest.gate_failures)
         self.gate_warning = f"The release {release} has not passed its gate: {failures}." if failures else None
-        self._task = open_task(params)
-        self._chat = open_chat(source, params.model, folder, manifest.json_tools_only)
+        self._task, self._chat = open_task(params), opened.chat
         self._sampling = Sampling(params.evaluate.max_new_tokens, self._chat.stop_tokens)
         self._temperature, self._lock = manifest.temperature, Lock()
         self._constraint = constraint_of(self._task, self._chat, params)
-        self._sampler = open_sampler(ModelSpec.of(params.model, source, folder, params.backend), params.runtime)
+        self._sampler = opened.sampler()
 
     @property
     def columns(self) -> Sequence[str]:
@@ -211,33 +202,3 @@ def _listed(inputs: Any, method: str) -> Sequence[Input]:
     if _is_frame(inputs):  # through JSON, which turns pandas' gaps into None and its arrays into lists
         return list(json.loads(inputs.to_json(orient="records", date_format="iso", double_precision=15)))
     return list(inputs)
-
-
-def _fetch(release: str) -> Path:
-    """What looks like a path is never looked up on the Hub, where a stranger could own that name."""
-    path = Path(release)
-    if path.exists() or len(path.parts) != 2 or path.parent.exists() or path.parts[0] == "models":
-        return path
-    from huggingface_hub import snapshot_download
-
-    with loading(f"the release {release}"):
-        return Path(snapshot_download(release, ignore_patterns=["merged/*", "gguf/*"]))
-
-
-def _base_of(release: Release, folder: Path, base: str | None, trust_remote_code: bool) -> Source:
-    if is_whole(folder):
-        return Source(str(folder), None, trust_remote_code)
-    if release.base["name"] != LOCAL:
-        if base:
-            raise UserError(f"This release was trained on {release.base['name']} from the Hub. Give no base folder.")
-        return Source(release.base["name"], release.base["revision"], trust_remote_code)
-    location = base or json.loads((folder / ADAPTER_CONFIG).read_text("utf-8"))["base_model_name_or_path"]
-    places = [location]
-    if not base:  # a release holds no path outside its project, but that project's params do
-        with suppress(UserError):
-            places.append(load_params(Path("params.yaml")).model.path)
-    for place in places:
-        source = Source(place, None, trust_remote_code)
-        if Path(place).is_dir() and source.identity() == release.base:
-            return source
-    raise UserError(f"{location} is not the local model that this release was trained on. Give its folder as `base`.")

@@ -3,7 +3,7 @@
 import difflib
 import re
 from collections import Counter
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass, replace
 from typing import Any, Literal
 from unicodedata import normalize
@@ -64,6 +64,9 @@ class MemoryRouting(Classify):
 
     def fitted(self, records: Iterable[Record]) -> tuple[Task, Row]:
         return self, {}
+
+    def for_new_rows(self, records: Callable[[], Iterable[Record]]) -> Task:
+        return self
 
     def example(self, record: Record, notes: Notes) -> Example:
         example = super().example(record, notes)

@@ -7,6 +7,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field
 from itertools import islice
 from pathlib import Path
+from statistics import median_low
 
 from reprotune import UserError
 from reprotune.backends import open_trainer
@@ -15,6 +16,7 @@ from reprotune.backends.support import require_machine
 from reprotune.chat.codec import Inexpressible
 from reprotune.chat.tokens import Turn
 from reprotune.formats.examples import Example, last_said, stream_split
+from reprotune.formats.hard_rows import write_hard_ids
 from reprotune.formats.params import Params, SftParams
 from reprotune.formats.storage import Row, seed_of, write_versioned
 from reprotune.model.setup import Setup
@@ -35,6 +37,7 @@ class Sft:
     train: Sequence[Demonstration]
     validation: Sequence[Demonstration]
     probe: Turn | None = None
+    ids: Sequence[str] = ()  # of the training rows
     name: str = "sft"
     headline: str = "loss"
     state: Row = field(default_factory=dict)
@@ -43,6 +46,8 @@ class Sft:
         rows = schedule.batch(seed_of(self.seed, "sft"), step, len(self.train), self.options.batch_size)
         turns, loss = imitation([self.train[row] for row in rows], 1.0, seed_of(self.seed, "dropout", step))
         [logprobs], norm = self.trainer.update([(turns, loss)], adam)
+        if self.ids:
+            self._note_hard_rows(rows, logprobs)
         return {
             "loss": mean_loss(logprobs),
             "grad_norm": norm,
@@ -50,12 +55,22 @@ class Sft:
             "trained_tokens": sum(len(turn.reply) for turn in turns),
         }
 
+    def _note_hard_rows(self, rows: Sequence[int], logprobs: Logprobs) -> None:
+        """Keep the rows whose latest loss stood out most from their batch's. A step has these losses for free."""
+        turns = iter(logprobs)
+        losses = {self.ids[row]: -sum(map(sum, islice(turns, len(self.train[row])))) for row in rows}
+        usual = 1 + median_low(losses.values())
+        known = self.state.get("hard_rows", {}) | {row: round(loss / usual, 4) for row, loss in losses.items()}
+        kept = min(max(16, len(self.ids) // 20), 200)
+        self.state["hard_rows"] = dict(sorted(known.items(), key=lambda entry: (-entry[1], entry[0]))[:kept])
+
     def validate(self) -> Validation:
         loss = mean_loss(self.trainer.scorer().logprobs(as_data(self.validation)))
         return Validation(-loss, {"validation_loss": loss})
 
     def annotate(self, adapter: Path) -> None:
         """Record log-probs from the weights in memory. `save_state` must get the same ones from the files."""
+        write_hard_ids(adapter, self.state.get("hard_rows", ()))
         if self.probe:
             [logprobs] = self.trainer.scorer().logprobs([Datum(self.probe.prompt, self.probe.reply)])
             write_versioned(
@@ -98,6 +113,10 @@ def compact(turns: list[Turn]) -> Demonstration:
 
 
 def demonstrations(setup: Setup, examples: Sequence[Example], what: str) -> list[Demonstration]:
+    return [row for _, row in _with_ids(setup, examples, what)]
+
+
+def _with_ids(setup: Setup, examples: Sequence[Example], what: str) -> list[tuple[str, Demonstration]]:
     """Says how many rows are left out, or lose a part, because the model's format cannot hold them."""
     rows, allowed = [], setup.params.model.max_too_long
     refused, lost = defaultdict[str, list[Example]](list), Counter[str]()
@@ -108,7 +127,7 @@ def demonstrations(setup: Setup, examples: Sequence[Example], what: str) -> list
             refused[str(cause)].append(example)
             continue
         lost.update({part for turn in turns for part in turn.lost})
-        rows += [compact(turns)] if turns else []
+        rows += [(example.id, compact(turns))] if turns else []
     facts = [
         f"{len(held)} of {len(examples)} {what} cannot be trained, because {cause}. "
         f"The first is the row with the prompt {last_said(held[0].messages, 'user')[:60]!r}."
@@ -123,7 +142,7 @@ def demonstrations(setup: Setup, examples: Sequence[Example], what: str) -> list
         print(f"{count} of {len(examples)} {what} lose {part}.")
     if not rows:
         raise UserError(f"None of the {what} has an assistant turn to learn from. Add answers, or set sft.steps to 0.")
-    return setup.chat.fitting(rows, length_of, allowed, what)
+    return setup.chat.fitting(rows, lambda entry: length_of(entry[1]), allowed, what)
 
 
 def length_of(row: Demonstration) -> int:
@@ -141,11 +160,12 @@ def train_sft(setup: Setup, prepared: Path, output: Path, job: Job) -> tuple[His
     """Write the `best` and the `last` adapter under `output`, and return the curves and the headline metrics."""
     require_machine(params := setup.params)
     options = params.sft
-    train: list[Demonstration] = []
+    train: Sequence[Demonstration] = ()
+    ids: Sequence[str] = ()
     validation: list[Demonstration] = []
     examples = [] if options.steps == 0 else [row for row in stream_split(prepared, "train") if row.demonstrates]
     if examples or options.steps:
-        train = demonstrations(setup, examples, "training rows")
+        ids, train = zip(*_with_ids(setup, examples, "training rows"), strict=True)
         held_out = (row for row in stream_split(prepared, "validation") if row.demonstrates)
         validation = demonstrations(setup, list(islice(held_out, options.validation_rows)), "validation rows")
     elif options.steps is None:
@@ -157,7 +177,7 @@ def train_sft(setup: Setup, prepared: Path, output: Path, job: Job) -> tuple[His
     probe = validation[0][-1] if validation else setup.chat.turns(_GREETING)[0]
     training = sft_training(params, train)
     with open_trainer(setup.spec(), params.runtime, training, job.tokens.spend) as trainer:
-        loop = Loop(Sft(trainer, options, params.seed, train, validation, probe), trainer, setup, options, job)
+        loop = Loop(Sft(trainer, options, params.seed, train, validation, probe, ids), trainer, setup, options, job)
         history = loop.run(steps) if (steps := training.options.steps) else loop.history
         loop.export_best(output / "best")
         if history.best_step == history.step:

@@ -11,8 +11,8 @@ import torch
 from peft import PeftModel
 from transformers import AutoModelForCausalLM
 
+from reprotune.formats.params import flattened
 from reprotune.formats.storage import read_metrics
-from reprotune.projects import editing
 from reprotune.projects.creation import create
 from tests import tiny
 from tests.kills import ORDER, kill_at
@@ -111,7 +111,7 @@ def test_one_turn_with_a_kill_a_budget_and_a_dead_pointer(server, tmp_path, monk
 
 def test_many_turns_with_a_kill(tmp_path, monkeypatch):
     monkeypatch.setenv("TINKER_API_KEY", KEY)
-    changes = editing.flattened(ON_TINKER) | {"task.max_turns": 3, "grpo.kl_weight": 0.05, "grpo.rehearsal": 0.1}
+    changes = flattened(ON_TINKER) | {"task.max_turns": 3, "grpo.kl_weight": 0.05, "grpo.rehearsal": 0.1}
     create(
         tmp_path / "p", "environment", None, None, [f"{name}={json.dumps(value)}" for name, value in changes.items()]
     )

@@ -2,9 +2,10 @@
 
 import difflib
 from collections import Counter
-from collections.abc import Collection, Iterable, Sequence
+from collections.abc import Callable, Collection, Iterable, Sequence
 from dataclasses import dataclass, field, replace
 from functools import cached_property
+from itertools import islice
 from typing import Annotated
 
 from pydantic import Field
@@ -24,6 +25,7 @@ from reprotune.tasks.classify.labels import Answer, Labels, Vocabulary
 
 FORMAT_FAILURE = -1.0
 NONE = "none"
+_COLUMNS = ("text_column", "label_column")
 
 
 class Params(TaskParams):
@@ -99,6 +101,20 @@ class Classify(Task):
         found |= {"multi_label": multi, "labels": params.labels or inference.infer_labels(cells, multi)}
         inferred = {name: value for name, value in found.items() if getattr(params, name) is None}
         return replace(self, params=params.model_copy(update=inferred), inferred=inferred, one_hot=positions), inferred
+
+    def for_new_rows(self, records: Callable[[], Iterable[Record]]) -> Task:
+        """The columns may have other names now, and a new label counts as one that the model misses."""
+        params, names = self.params, {name for record in islice(records(), 100) for name in fields(record)}
+        gone = {name for name in _COLUMNS if not names.issuperset(columns.keys_of(getattr(params, name)))}
+        task = replace(self, params=params.model_copy(update=dict.fromkeys(gone))).fitted(records())[0]
+        assert isinstance(task, Classify)
+        key, multi = column_key(task.params.label_column or ""), bool(params.multi_label)
+        cells = (inference.cell_of(fields(record).get(key), key, record) for record in records())
+        given = (
+            inference.names_in(inference.named_by(cell, task.one_hot), multi) for cell in cells if cell is not None
+        )
+        new = {folded(name).rstrip("."): name for names in given for name in names if not self.known.find(name)}
+        return replace(task, inferred={"labels": [*(params.labels or ()), *new.values()]})
 
     def trained_on(self, labels: Collection[str]) -> tuple[Task, Row] | None:
         every = self.inferred.get("labels", [])
