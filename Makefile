@@ -1,6 +1,8 @@
 PYTHON ?= python3
 export PATH := $(CURDIR)/.venv/bin:$(PATH)
 BIN := .venv/bin
+# The tests start hundreds of processes, which would each compile the code again.
+unexport PYTHONDONTWRITEBYTECODE
 
 .PHONY: run test bench gpu kills lines skyrl
 
@@ -12,6 +14,7 @@ test: .venv/installed-dev
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
 	$(BIN)/lint-imports
+	$(BIN)/python -m compileall -q reprotune stages
 	$(BIN)/pytest -n 2 --dist loadfile --no-loadscope-reorder
 
 # A machine that has the libraries, such as a GPU machine with no network, installs nothing and needs no DVC.
@@ -46,8 +49,9 @@ $(BIN)/python:
 	$(BIN)/python -m pip install --quiet --constraint requirements.lock --editable .
 	touch $@
 
+# Compiling every module takes a minute, and the tests import few of them.
 # openenv asks for gradio, which its client does not use and which would hold tomlkit back.
 .venv/installed-dev: pyproject.toml requirements.lock | $(BIN)/python
-	$(BIN)/python -m pip install --quiet --constraint requirements.lock --editable '.[dev]'
+	$(BIN)/python -m pip install --quiet --no-compile --constraint requirements.lock --editable '.[dev]'
 	$(BIN)/python -m pip install --quiet --constraint requirements.lock --no-deps openenv
 	touch $@ .venv/installed

@@ -24,7 +24,7 @@ def estimate(row: dict) -> int:
     grpo = GrpoParams(prompts_per_step=row["rows"], max_new_tokens=work.new_tokens)
     params = setup.params.model_copy(update={"sft": SftParams(batch_size=row["rows"]), "grpo": grpo})
     if work.kind == "sft":
-        training = sft_training(params, demonstrations(setup, rows, "rows"))
+        training = sft_training(replace(setup, params=params), demonstrations(setup, rows, "rows"))
     else:
         training = grpo_training(replace(setup, params=params), TASKS[work.data], rows)
     return peak_bytes(adapted_skeleton(setup.spec(), params.lora), setup.spec(), params.runtime, training) // 2**20

@@ -4,6 +4,7 @@ from hypothesis import strategies as st
 
 import reprotune
 from reprotune import UserError
+from reprotune.formats.records import Notes
 from reprotune.release.assembly import assemble
 from tests import tiny
 from tests.rows import answered, prepared, task_for
@@ -149,3 +150,27 @@ def test_a_release_predicts_with_the_inferred_labels(tmp_path, llama):
     assemble(run.setup(), tmp_path / "sft/best", tmp_path / "release", run.prepared, None)
     model = reprotune.load(tmp_path / "release")
     assert [model.predict("up 7"), model.predict({"Note": "down 7"})] == ["U", "D"]
+
+
+@pytest.mark.parametrize(
+    ("labels", "rows_each", "options", "is_listed"),
+    [
+        (40, 5, {}, False),
+        (30, 5, {}, True),
+        (40, 2, {}, True),
+        (40, 5, {"list_labels": True}, True),
+        (40, 5, {"labels": {f"kind{number}": "a description" for number in range(40)}}, True),
+    ],
+)
+def test_a_long_list_of_labels_is_left_to_the_answers(tmp_path, labels, rows_each, options, is_listed):
+    task = fitted(tmp_path, [f"kind{number}" for number in range(labels)] * rows_each, **options).task
+    assert ("kind7" in task.system) == is_listed
+    assert "kind7" in task.for_teacher().system
+
+
+def test_a_release_keeps_its_prompt_on_new_rows_with_other_labels():
+    names = [f"kind{number}" for number in range(40)]
+    task = task_for("classify", labels=names, multi_label=False, text_column="text", label_column="label")
+    new = task.for_new_rows(lambda: [{"Body": "a text", "Intent": name} for name in [*names, "new"] * 5])
+    assert new.system == task.system
+    assert new.example({"Body": "a text", "Intent": "new"}, Notes()).answer == "new"

@@ -19,7 +19,7 @@ from reprotune.data.prepare import prepare
 from reprotune.episodes.protocol import Task
 from reprotune.episodes.rollouts import constraint_of, with_room_to_reply
 from reprotune.formats.examples import Example, Message, Split
-from reprotune.formats.params import Params
+from reprotune.formats.params import Params, SftParams
 from reprotune.formats.storage import seed_of
 from reprotune.model.setup import Setup
 from reprotune.release.gguf import require_programs
@@ -74,7 +74,7 @@ def check(params: Params) -> Iterator[str]:
     if params.distill.share:
         teacher = teacher_spec(setup)
         yield f"Distillation: the teacher is {teacher.adapter or teacher.source.location}, with the same tokenizer."
-    yield from _training_tokens(setup, task, train, answered)
+    yield from _training_tokens(setup, task, train, answered, prepared.size("validation"))
     splits: list[Split] = list(params.evaluate.splits)
     held_out = [row for split in splits for row in prepared.examples(split)[: params.evaluate.max_rows]]
     rows = [row for example in held_out for row in task.held_out(example)]
@@ -128,18 +128,20 @@ def _opening(task: Task, example: Example) -> list[Message]:
         return episode.start()
 
 
-def _training_tokens(setup: Setup, task: Task, train: Sequence[Example], answered: Sequence[Example]) -> Iterator[str]:
+def _training_tokens(
+    setup: Setup, task: Task, train: Sequence[Example], answered: Sequence[Example], held_out: int
+) -> Iterator[str]:
     params, sft, grpo = setup.params, setup.params.sft, setup.params.grpo
     if sft.steps or (sft.steps is None and answered):
         rows = demonstrations(setup, answered, "training rows")
-        steps = schedule.total_steps(sft, len(rows), sft.batch_size)
-        batches = (
-            schedule.batch(seed_of(params.seed, "sft"), step, len(rows), sft.batch_size) for step in range(steps)
-        )
+        training = sft_training(setup, rows, min(sft.validation_rows, held_out))
+        assert isinstance(training.options, SftParams)
+        steps, size = training.options.steps or 0, int(training.options.batch_size)
+        batches = (schedule.batch(seed_of(params.seed, "sft"), step, len(rows), size) for step in range(steps))
         turns = [turn for batch in batches for row in batch for turn in rows[row]]
         prompt, trained = sum(len(turn.prompt) for turn in turns), sum(len(turn.reply) for turn in turns)
         yield f"SFT: {steps} steps, {prompt:,} prompt tokens, {trained:,} trained."
-        yield from _memory(setup, "SFT", sft_training(params, rows))
+        yield from _memory(setup, "SFT", training)
     if params.dpo.steps != 0:
         training = dpo_training(
             setup, judged := preferences(setup.chat, train, params.model.max_too_long, "training rows")

@@ -3,12 +3,14 @@
 import math
 from collections import Counter
 from collections.abc import Sequence
+from heapq import nlargest
 from itertools import islice
 
 from reprotune.backends.protocol import Datum, Scorer
 
 _FEW_TOKENS = 64  # up to here, scoring all options costs less than a first pass to rule some out
 _UNLIKELY = math.log(1e-4)  # beside the likeliest first token
+_BEAM = 12  # first tokens. An untrained model finds dozens about as likely.
 
 
 def option_logprobs(
@@ -16,7 +18,8 @@ def option_logprobs(
 ) -> list[list[float]]:
     """For each prompt, log-probs of the options that add up to a probability of 1.
 
-    Of many options, those whose first token is very unlikely share that token's probability and are scored no further.
+    Of many options, only those that start with one of the likeliest few tokens are scored in full. The others share
+    their first token's probability, and so does an option that is left without a rival.
     """
     found = [[0.0] * len(options) for _ in prompts]
     wanted = [list(range(len(options))) for _ in prompts]
@@ -25,11 +28,11 @@ def option_logprobs(
         scored = iter(scorer.logprobs([Datum(prompt, [token]) for prompt in prompts for token in starts]))
         for row in range(len(prompts)):
             first = {token: value for token, [value] in zip(starts, islice(scored, len(starts)), strict=True)}
-            least = max(first.values()) + _UNLIKELY
+            least = max(max(first.values()) + _UNLIKELY, nlargest(_BEAM, first.values())[-1])
             found[row] = [first[option[0]] - math.log(starts[option[0]]) for option in options]
             wanted[row] = [number for number, option in enumerate(options) if first[option[0]] >= least]
-    pairs = [(row, number) for row, own in enumerate(wanted) for number in own]
-    whole = scorer.logprobs([Datum(prompts[row], options[number]) for row, number in pairs])
+    pairs = [(row, number) for row, own in enumerate(wanted) if len(own) > 1 for number in own]
+    whole = scorer.logprobs([Datum(prompts[row], options[number]) for row, number in pairs]) if pairs else []
     for (row, number), logprobs in zip(pairs, whole, strict=True):
         found[row][number] = sum(logprobs)
     if not all(math.isfinite(value) for row in found for value in row):

@@ -201,6 +201,10 @@ class Task(Protocol):
     def example(self, record: Record, notes: Notes) -> Example:
         """Render a raw record. Raises `Dropped` for an empty one and `UserError` for a malformed one."""
 
+    def for_teacher(self) -> "Task":
+        """The task with a prompt that a model can follow without having been trained on it."""
+        return self
+
     def unanswered_column(self, record: Record) -> str | None:
         """The column for a teacher's answer, if the record lacks one."""
         raise UserError("this task cannot learn from a teacher's answers. Set teacher.url to null")

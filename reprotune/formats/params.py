@@ -25,6 +25,7 @@ from reprotune import UserError
 
 Share = Annotated[float, Field(ge=0, lt=1)]
 Name = Annotated[str, BeforeValidator(lambda given: str(given) if isinstance(given, int) else given)]  # as in [0, 1]
+Auto = Literal["auto"]  # `training/automatic.py` replaces it with a number
 TopP = Annotated[float, Field(gt=0, le=1)]
 RepoId = Annotated[str, Field(pattern=r"^\w[\w.-]*/\w[\w.-]*$")]
 
@@ -78,22 +79,23 @@ class TrainingParams(Section):
     """What SFT and GRPO have in common."""
 
     steps: NonNegativeInt | None = None
-    epochs: PositiveFloat = 1
-    lr: PositiveFloat = 1e-4
+    epochs: PositiveFloat | Auto = 1
+    lr: PositiveFloat | Auto = 1e-4
     warmup_steps: NonNegativeInt = 0
     decay: Literal["none", "linear", "cosine"] = "none"
     betas: Annotated[list[Share], Field(min_length=2, max_length=2)] = [0.9, 0.95]
     eps: PositiveFloat = 1e-8
     weight_decay: NonNegativeFloat = 0.0
     clip_norm: PositiveFloat | None = 1.0
-    validate_every: PositiveInt = 20
+    validate_every: PositiveInt | Auto = 20
     validation_rows: PositiveInt = 200
     patience: PositiveInt | None = None
     trl: dict[str, Any] = {}
 
 
 class SftParams(TrainingParams):
-    batch_size: PositiveInt = 16
+    batch_size: PositiveInt | Auto = 16
+    optimizer: Literal["auto", "adamw"] = "adamw"
 
 
 class SaveStateParams(Section):

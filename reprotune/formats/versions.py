@@ -1,14 +1,20 @@
 """The versions of the libraries that decide a result. Fingerprints cover only reprotune's own code."""
 
 from collections.abc import Iterator, Mapping
-from importlib.metadata import version
+from contextlib import suppress
+from importlib.metadata import PackageNotFoundError, version
 
 Versions = dict[str, str]
 _LIBRARIES = ("reprotune", "torch", "transformers", "tokenizers", "peft", "trl")
 
 
 def installed() -> Versions:
-    return {name: version(name) for name in _LIBRARIES}
+    """A library that runs from a checkout, without being installed, has no version."""
+    found = {}
+    for name in _LIBRARIES:
+        with suppress(PackageNotFoundError):
+            found[name] = version(name)
+    return found
 
 
 def differences(runs: Mapping[str, Mapping[str, Versions]]) -> Iterator[str]:

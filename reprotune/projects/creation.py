@@ -41,6 +41,7 @@ Git ignores rows under `data/`: track yours with `dvc add`.
 After you install another reprotune, run `reprotune upgrade`.
 """
 _WORKFLOW = ".github/workflows/reprotune.yml"
+_OTHER_WEIGHTS = {"model.name", "model.path", "lora.rank"}
 _ASK_FOR_GRPO = ("task.rewards", "distill.share")
 _REWARD_INPUTS = {"completions", "replies", "environments"}
 
@@ -76,7 +77,7 @@ def create(
     if environment and "://" not in environment:
         file, named = _class_in(environment)
         code, environment = [*code, file], f"task/{file.name}:{named}"
-    params = _params(recipe, data, reward, environment, changes)
+    params = recipe_params(recipe, data, reward, environment, changes)
     made = [path for path in (folder.resolve(), *folder.resolve().parents) if not path.exists()]
     try:
         _write(folder, recipe, params, data, code)
@@ -94,7 +95,9 @@ def create(
         raise
 
 
-def _params(recipe: str, data: Path | None, reward: Path | None, environment: str | None, changes: list[str]) -> str:
+def recipe_params(
+    recipe: str, data: Path | None, reward: Path | None, environment: str | None, changes: list[str]
+) -> str:
     text = (template.ROOT / "params.yaml").read_text("utf-8")
     if (own := _RECIPES / recipe / "params.yaml").exists():
         text = editing.with_recipe(text, own.read_text("utf-8"))
@@ -113,6 +116,8 @@ def _params(recipe: str, data: Path | None, reward: Path | None, environment: st
         _ASK_FOR_GRPO
     ):
         values["grpo.steps"] = 0  # word overlap will do as a score, and is too crude to train on unasked
+    if given.keys() & _OTHER_WEIGHTS:
+        values["sft.lr"] = "auto"  # a recipe's number suits its own model
     text = editing.with_values(text, values | given)
     open_task(consistent(validated(Params, YAML(typ="safe", pure=True).load(text), "params.yaml")))
     return text

@@ -17,6 +17,10 @@ def consistent(params: Params) -> Params:
 def _conflicts(params: Params) -> Iterator[str]:
     if params.grpo.loss not in POLICY_LOSSES:
         yield f"grpo.loss is {params.grpo.loss!r}. Choose from {', '.join(POLICY_LOSSES)}."
+    for stage, options in {"dpo": params.dpo, "grpo": params.grpo}.items():
+        for name in ("epochs", "validate_every"):
+            if getattr(options, name) == "auto":
+                yield f"{stage}.{name} is auto, which only sft.{name} takes. Give a number."
     if params.teacher.url and not params.teacher.model:
         yield "teacher.url is set, and teacher.model is not. Name the model that the endpoint serves."
     if params.distill.share and params.grpo.steps == 0:

@@ -20,7 +20,7 @@ from reprotune.formats.params import DpoParams
 from reprotune.formats.storage import Row, seed_of
 from reprotune.model.setup import Setup
 from reprotune.running.job import Job
-from reprotune.training import schedule
+from reprotune.training import automatic, schedule
 from reprotune.training.loop import History, Loop, Validation
 from reprotune.training.losses import weighted_logprobs
 from reprotune.training.sft import Demonstration, compact, length_of
@@ -166,9 +166,10 @@ def preferences(chat: Chat, examples: Sequence[Example], allowed: float, what: s
     return chat.fitting(rows, lambda row: max(map(length_of, row.replies)), allowed, what)
 
 
-def dpo_training(setup: Setup, rows: Sequence[Preference]) -> Training:
+def dpo_training(setup: Setup, rows: Sequence[Preference], state: Path | None = None) -> Training:
     params, size = setup.params, setup.params.dpo.batch_size
-    options = params.dpo.model_copy(update={"steps": schedule.total_steps(params.dpo, len(rows), size)})
+    options = automatic.with_rate(params.dpo, setup, state)
+    options = options.model_copy(update={"steps": schedule.total_steps(options, len(rows), size)})
     longest = max(length_of(reply) for row in rows for reply in row.replies)
     return Training(params.lora, options, params.seed, _as_data(rows[:size]), longest)
 
@@ -180,10 +181,10 @@ def train_dpo(setup: Setup, prepared: Path, state: Path, output: Path, job: Job)
     train = preferences(setup.chat, list(stream_split(prepared, "train")), allowed, "training rows")
     held_out = islice((row for row in stream_split(prepared, "validation") if row.judged), options.validation_rows)
     validation = preferences(setup.chat, list(held_out), allowed, "validation rows")
-    training = dpo_training(setup, train)
+    training = dpo_training(setup, train, state)
     with open_trainer(setup.spec(state), params.runtime, training, job.tokens.spend) as trainer:
         method = Dpo(trainer, trainer.reference(), options, params.seed, train, validation, setup.chat.max_tokens)
-        loop = Loop(method, trainer, setup, options, job)
+        loop = Loop(method, trainer, setup, training.options, job)
         history = loop.run(training.options.steps or 0)
         loop.export_best(output)
         trainer.keep(output)

@@ -30,7 +30,7 @@ from reprotune.rewards.trainer_state import Progress
 from reprotune.running.job import Job
 from reprotune.running.progress import Monitor
 from reprotune.tasks import open_task
-from reprotune.training import losses, schedule
+from reprotune.training import automatic, losses, schedule
 from reprotune.training.advantages import Group, with_kl_penalty
 from reprotune.training.curriculum import Curriculum
 from reprotune.training.diagnosis import likely_causes, reward_trend, rollout_metrics
@@ -222,9 +222,9 @@ def _log_ratios(turns: Sequence[Datum], logprobs: Logprobs) -> list[float]:
     return [new - old for turn, row in pairs for new, old in zip(row, turn.sampled_logprobs, strict=True)]
 
 
-def grpo_training(setup: Setup, task: Task, rows: Sequence[Example]) -> Training:
+def grpo_training(setup: Setup, task: Task, rows: Sequence[Example], state: Path | None = None) -> Training:
     """Its typical step has replies of the full length. An episode with no demonstration fills the context."""
-    params, options, limit = setup.params, setup.params.grpo, setup.chat.max_tokens
+    params, options, limit = setup.params, automatic.with_rate(setup.params.grpo, setup, state), setup.chat.max_tokens
     length, step = min(options.max_new_tokens * (task.max_turns or 1), limit - 1), []
     for row in rows[: options.prompts_per_step]:
         prompt = setup.chat.prompt(row.prompt) if row.demonstrates or not task.max_turns else [0] * limit
@@ -245,15 +245,16 @@ def train_grpo(setup: Setup, prepared: Path, state: Path, output: Path, job: Job
     held_out = list(islice(stream_split(prepared, "validation"), options.validation_rows))
     validation = with_room_to_reply(setup.chat, task, held_out, *limits, "validation rows")
     steps = schedule.total_steps(options, len(train), options.prompts_per_step)
+    training = grpo_training(setup, task, train, state)
     with (
         open_teacher(setup, job.tokens.spend) as teacher,
-        open_trainer(setup.spec(state), params.runtime, grpo_training(setup, task, train), job.tokens.spend) as trainer,
+        open_trainer(setup.spec(state), params.runtime, training, job.tokens.spend) as trainer,
     ):
         reference = trainer.reference()
         runner = RolloutRunner(trainer.sampler(), setup.chat, task, params.runtime.episodes_at_once)
         parts = trainer, reference, runner, options, params.seed, train, validation, job.monitor
         method = Grpo(*parts, steps=steps, teacher=teacher, teacher_share=params.distill.share)
-        loop = Loop(method, trainer, setup, options, job)
+        loop = Loop(method, trainer, setup, training.options, job)
         history = loop.run(steps)
         loop.export_best(output)
         trainer.keep(output)

@@ -154,7 +154,7 @@ class Loop:
 
     def _next(self, steps: int) -> str | None:
         history, options = self.history, self.options
-        if history.step % options.validate_every == 0 and not history.validated:
+        if history.step % int(options.validate_every) == 0 and not history.validated:
             return "validate"
         return None if history.step == steps or history.stale >= (options.patience or math.inf) else "update"
 

@@ -10,7 +10,7 @@ from reprotune.formats.params import TrainingParams
 
 
 def total_steps(options: TrainingParams, rows: int, batch_size: int) -> int:
-    return math.ceil(options.epochs * rows / batch_size) if options.steps is None else options.steps
+    return math.ceil(float(options.epochs) * rows / batch_size) if options.steps is None else options.steps
 
 
 def batch(seed: int, step: int, rows: int, batch_size: int) -> list[int]:
@@ -32,5 +32,9 @@ def adam(options: TrainingParams, step: int, steps: int) -> Adam:
         past = (step - options.warmup_steps) / (steps - options.warmup_steps)
         share = {"none": 1.0, "linear": 1 - past, "cosine": (1 + math.cos(math.pi * past)) / 2}[options.decay]
     return Adam(
-        options.lr * share, (options.betas[0], options.betas[1]), options.eps, options.weight_decay, options.clip_norm
+        float(options.lr) * share,
+        (options.betas[0], options.betas[1]),
+        options.eps,
+        options.weight_decay,
+        options.clip_norm,
     )

@@ -17,11 +17,11 @@ from reprotune.chat.codec import Inexpressible
 from reprotune.chat.tokens import Turn
 from reprotune.formats.examples import Example, last_said, stream_split
 from reprotune.formats.hard_rows import write_hard_ids
-from reprotune.formats.params import Params, SftParams
+from reprotune.formats.params import SftParams
 from reprotune.formats.storage import Row, seed_of, write_versioned
 from reprotune.model.setup import Setup
 from reprotune.running.job import Job
-from reprotune.training import schedule
+from reprotune.training import automatic, schedule
 from reprotune.training.loop import History, Loop, Validation
 from reprotune.training.losses import cross_entropy
 
@@ -43,7 +43,7 @@ class Sft:
     state: Row = field(default_factory=dict)
 
     def update(self, step: int, adam: Adam) -> Row:
-        rows = schedule.batch(seed_of(self.seed, "sft"), step, len(self.train), self.options.batch_size)
+        rows = schedule.batch(seed_of(self.seed, "sft"), step, len(self.train), int(self.options.batch_size))
         turns, loss = imitation([self.train[row] for row in rows], 1.0, seed_of(self.seed, "dropout", step))
         [logprobs], norm = self.trainer.update([(turns, loss)], adam)
         if self.ids:
@@ -149,9 +149,15 @@ def length_of(row: Demonstration) -> int:
     return max(len(turn.prompt) + len(turn.reply) for turn in row)
 
 
-def sft_training(params: Params, rows: Sequence[Demonstration]) -> Training:
-    size = params.sft.batch_size
-    options = params.sft.model_copy(update={"steps": schedule.total_steps(params.sft, len(rows), size)})
+def sft_training(setup: Setup, rows: Sequence[Demonstration], validation_rows: int = 1) -> Training:
+    """Its options hold numbers in place of `auto`."""
+    params, options = setup.params, SftParams(steps=0)
+    if rows:
+        options = automatic.for_rows(
+            automatic.with_rate(params.sft, setup, setup.source.adapter), rows, validation_rows
+        )
+    size = int(options.batch_size)
+    options = options.model_copy(update={"steps": schedule.total_steps(options, len(rows), size)})
     first = [rows[row] for row in schedule.batch(seed_of(params.seed, "sft"), 0, len(rows), size)] if rows else []
     return Training(params.lora, options, params.seed, as_data(first), max(map(length_of, rows), default=0))
 
@@ -159,26 +165,27 @@ def sft_training(params: Params, rows: Sequence[Demonstration]) -> Training:
 def train_sft(setup: Setup, prepared: Path, output: Path, job: Job) -> tuple[History, Row]:
     """Write the `best` and the `last` adapter under `output`, and return the curves and the headline metrics."""
     require_machine(params := setup.params)
-    options = params.sft
+    given = params.sft
     train: Sequence[Demonstration] = ()
     ids: Sequence[str] = ()
     validation: list[Demonstration] = []
-    examples = [] if options.steps == 0 else [row for row in stream_split(prepared, "train") if row.demonstrates]
-    if examples or options.steps:
+    examples = [] if given.steps == 0 else [row for row in stream_split(prepared, "train") if row.demonstrates]
+    if examples or given.steps:
         ids, train = zip(*_with_ids(setup, examples, "training rows"), strict=True)
         held_out = (row for row in stream_split(prepared, "validation") if row.demonstrates)
-        validation = demonstrations(setup, list(islice(held_out, options.validation_rows)), "validation rows")
-    elif options.steps is None:
+        validation = demonstrations(setup, list(islice(held_out, given.validation_rows)), "validation rows")
+    elif given.steps is None:
         job.monitor.say("no row has an answer to learn from, so this is a GRPO-only run")
     if setup.source.adapter and params.lora.rank == 0:
         raise UserError(f"lora.rank 0 trains all weights, and {setup.source.adapter} is an adapter. Merge it first.")
     if setup.source.adapter:
         job.monitor.say(f"going on from the adapter in {setup.source.adapter}, whose own settings replace lora.*")
     probe = validation[0][-1] if validation else setup.chat.turns(_GREETING)[0]
-    training = sft_training(params, train)
+    options = (training := sft_training(setup, train, len(validation))).options
+    assert isinstance(options, SftParams)
     with open_trainer(setup.spec(), params.runtime, training, job.tokens.spend) as trainer:
         loop = Loop(Sft(trainer, options, params.seed, train, validation, probe, ids), trainer, setup, options, job)
-        history = loop.run(steps) if (steps := training.options.steps) else loop.history
+        history = loop.run(steps) if (steps := options.steps) else loop.history
         loop.export_best(output / "best")
         if history.best_step == history.step:
             shutil.copytree(output / "best", output / "last", dirs_exist_ok=True)

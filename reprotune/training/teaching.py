@@ -35,7 +35,7 @@ def questions(task: Task, params: Params) -> tuple[Task, dict[str, Question]]:
             yield from read_records(file, columns, params.data.encoding)
 
     columns, found = task.columns, {}
-    task, _ = task.fitted(record for _, record in records())
+    task = task.fitted(record for _, record in records())[0].for_teacher()
     if params.teacher.min_reward is not None and not task.has_reward:
         raise UserError("teacher.min_reward needs a reward. List one in task.rewards, or set it to null.")
     for place, record in records():

@@ -6,7 +6,7 @@ from collections.abc import Callable, Collection, Iterable, Sequence
 from dataclasses import dataclass, field, replace
 from functools import cached_property
 from itertools import islice
-from typing import Annotated
+from typing import Annotated, Any
 
 from pydantic import Field
 
@@ -25,6 +25,7 @@ from reprotune.tasks.classify.labels import Answer, Labels, Vocabulary
 
 FORMAT_FAILURE = -1.0
 NONE = "none"
+_LISTED, _ROWS_EACH = 30, 5
 _COLUMNS = ("text_column", "label_column")
 
 
@@ -34,6 +35,7 @@ class Params(TaskParams):
     labels: Annotated[list[Name] | dict[Name, str], Field(min_length=2)] | None = None
     multi_label: bool | None = None
     system: str | None = None
+    list_labels: bool | None = None
 
     def task(self, run: RunParams) -> Task:
         return Classify(self)
@@ -58,7 +60,8 @@ class Classify(Task):
         glosses = self.params.labels if isinstance(self.params.labels, dict) else {}
         lines = [f"- {label}: {glosses[label]}" if label in glosses else f"- {label}" for label in self.known.labels]
         how = "the labels that apply, separated by commas" if self.params.multi_label else "one label"
-        return "\n".join([self.params.system or "Classify the text.", "The labels are:", *lines, f"Answer with {how}."])
+        listing = [] if self.params.list_labels is False else ["The labels are:", *lines]
+        return "\n".join([self.params.system or "Classify the text.", *listing, f"Answer with {how}."])
 
     @property
     def grammar(self) -> Grammar:
@@ -99,6 +102,8 @@ class Classify(Task):
         multi = inference.is_multi_label(cells, listed) if params.multi_label is None else params.multi_label
         found: Row = {"text_column": texts[0] if len(texts) == 1 else texts, "label_column": label}
         found |= {"multi_label": multi, "labels": params.labels or inference.infer_labels(cells, multi)}
+        if _teaches_its_labels(found["labels"], cells):
+            found["list_labels"] = False
         inferred = {name: value for name, value in found.items() if getattr(params, name) is None}
         return replace(self, params=params.model_copy(update=inferred), inferred=inferred, one_hot=positions), inferred
 
@@ -106,7 +111,8 @@ class Classify(Task):
         """The columns may have other names now, and a new label counts as one that the model misses."""
         params, names = self.params, {name for record in islice(records(), 100) for name in fields(record)}
         gone = {name for name in _COLUMNS if not names.issuperset(columns.keys_of(getattr(params, name)))}
-        task = replace(self, params=params.model_copy(update=dict.fromkeys(gone))).fitted(records())[0]
+        listing = {"list_labels": params.list_labels is not False}
+        task = replace(self, params=params.model_copy(update=dict.fromkeys(gone) | listing)).fitted(records())[0]
         assert isinstance(task, Classify)
         key, multi = column_key(task.params.label_column or ""), bool(params.multi_label)
         cells = (inference.cell_of(fields(record).get(key), key, record) for record in records())
@@ -158,6 +164,9 @@ class Classify(Task):
             nearest = difflib.get_close_matches(name, self.known.labels, 1, 0)[0]
             raise UserError(f"{name!r} is not in task.labels, where the nearest is {nearest!r}. Fix it, or list it")
         return sorted(filter(None, found.values()), key=self._in_data.labels.index)
+
+    def for_teacher(self) -> Task:
+        return replace(self, params=self.params.model_copy(update={"list_labels": True}))
 
     def unanswered_column(self, record: Record) -> str | None:
         column, row = column_key(self.params.label_column or ""), fields(record)
@@ -219,6 +228,12 @@ class Classify(Task):
             else [labels.f1(Answer(guess), gold_of(row)) for guess, row in zip(rows, new, strict=True)]
             for name, rows in guesses.items()
         }
+
+
+def _teaches_its_labels(labels: Collection[str], cells: Counter[Any]) -> bool:
+    """A long list of bare names costs more tokens than the rows, and tells SFT nothing that the answers do not."""
+    is_long = len(labels) > _LISTED and not isinstance(labels, dict)
+    return is_long and cells.total() >= _ROWS_EACH * len(labels)
 
 
 def gold_of(example: Example) -> Labels:
