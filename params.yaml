@@ -1,6 +1,6 @@
 # In each section, the params that matter most come first.
-# Check this file with `reprotune check`. Try a change with `dvc exp run -S grpo.lr=1e-5`.
-seed: 0 # for initial weights, row order and sampling; it does not change the data splits
+# Check this file with `reprotune check`. Try a change with `dvc exp run -S sft.epochs=4`.
+seed: 0 # for initial weights, row order and sampling in training; it changes neither the data splits nor evaluation
 backend: local # where training runs: local (your CPUs or GPUs), trl (models that must be sharded) or tinker (a hosted service)
 
 task: # what the model learns, and how its replies are scored
@@ -46,19 +46,20 @@ lora:
   dropout: 0.0 # applies to SFT and grpo.rehearsal, never to GRPO's own loss
 
 sft: # supervised fine-tuning on the answers in your data
-  epochs: 2
+  epochs: 2 # auto takes from 1 to 4, and more for fewer rows
   steps: null # a number overrides epochs; 0 skips SFT
-  lr: 1.5e-3 # the peak learning rate
-  batch_size: 8 # rows per optimiser step
+  lr: auto # the peak learning rate; auto follows the model's width and lora.*, and is 1.5e-3 here
+  batch_size: 8 # rows per optimiser step; auto follows the rows' number and length
   # Validation
-  validate_every: 66 # steps between validations
+  validate_every: auto # steps between validations; auto keeps them to a twentieth of the time
   validation_rows: 200 # validate on at most this many rows
   patience: 3 # stop early after this many validations with no improvement; null never stops early
-  # Optimiser (AdamW)
+  # Optimiser
+  optimizer: auto # auto is Muon for an adapter on the local back end, and otherwise AdamW; or adamw
   warmup_steps: 5
   decay: linear # the learning rate's schedule after warm-up: none, linear or cosine
-  betas: [0.9, 0.95]
-  eps: 1.0e-8
+  betas: [0.9, 0.95] # the first is Muon's momentum
+  eps: 1.0e-8 # AdamW's
   weight_decay: 0.0
   clip_norm: 1.0 # of the gradient; null turns clipping off
   trl: {} # with backend trl, extra SFTConfig fields, such as {optim: adamw_8bit}
@@ -69,7 +70,7 @@ save_state: # which SFT checkpoint is kept for the stages after it
 dpo: # preference training after SFT, for the preferences task: DPO on pairs, KTO on thumbs up and down
   steps: 0 # 0 skips it; null uses epochs
   epochs: 1 # used only if steps is null
-  lr: 1.0e-4 # the peak learning rate
+  lr: auto # the peak learning rate, as in sft; auto is 1e-4 here
   batch_size: 16 # pairs, or replies with a thumb, per optimiser step
   beta: 0.1 # a higher value keeps the model closer to the SFT model
   # Validation
@@ -86,9 +87,9 @@ dpo: # preference training after SFT, for the preferences task: DPO on pairs, KT
   trl: {} # with backend trl, extra fields for its optimiser and compilation, such as {optim: adamw_8bit}
 
 grpo: # reinforcement learning on the task's reward
-  steps: 6 # 0 skips GRPO; null uses epochs
+  steps: 6 # 0 skips GRPO; null uses epochs. Where every row has its answer, a few steps are only a demonstration.
   epochs: 1 # used only if steps is null
-  lr: 2.0e-5 # the peak learning rate
+  lr: 2.0e-5 # the peak learning rate; auto follows the model, as in sft
   prompts_per_step: 8
   group_size: 8 # replies sampled for each prompt
   max_new_tokens: 32 # per reply; 0 picks a limit from the length of the training answers (at least 96)

@@ -24,7 +24,8 @@ def test_a_project_pins_what_is_installed_and_names_no_path(tmp_path):
     assert all(found[name].specifier.contains(version(name)) for name in ("torch", "peft", "dvc", "dvc-data"))
     assert not [name for name in found if name.startswith(("nvidia", "mypy", "reprotune"))]
     tracked = subprocess.check_output(["git", "ls-files"], cwd=tmp_path / "project", text=True).split()
-    assert {requirements.NAME, workflow := ".github/workflows/reprotune.yml"} <= set(tracked)
+    workflow = ".github/workflows/reprotune.yml"
+    assert {requirements.NAME, workflow} <= set(tracked)
     steps = read_yaml(tmp_path / "project" / workflow)["jobs"]["train"]["steps"]
     assert not [step for step in steps if "${{" in step.get("run", "")]  # text from a pull request stays text
     if shutil.which("actionlint"):

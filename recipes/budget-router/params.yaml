@@ -17,6 +17,7 @@ sft:
   validate_every: 20
   validation_rows: 24
   patience: 2
+  optimizer: adamw
 
 grpo:
   steps: 45
@@ -24,7 +25,7 @@ grpo:
   max_new_tokens: 3
   turn_credit: 1.0
   discount: 0.0
-  lr: 1.0e-4
+  lr: auto
   kl_warning: 2.0
   validate_every: 15
   validation_rows: 64

@@ -19,6 +19,7 @@ sft:
   validate_every: 20
   validation_rows: 128
   patience: 2
+  optimizer: adamw
 
 grpo:
   steps: 60
@@ -26,7 +27,7 @@ grpo:
   temperature: 0.7
   scale_advantages: false # scaling would weigh a group's tiny reward differences like large ones
   kl_warning: 0.5
-  lr: 1.0e-4
+  lr: auto
   validate_every: 20
   curriculum:
     - {mix: {easy: 1}, steps: 4, min_steps: 2, until_below: {ece: 0.2}}

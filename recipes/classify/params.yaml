@@ -6,12 +6,18 @@ task:
   labels: null # null uses the labels in the data; or give a list, or {label: description}
   multi_label: null # whether a row may have several labels; null infers it from the data
   system: null # the instruction that comes before the list of labels; null uses a built-in one
+  list_labels: null # whether the prompt lists the labels; null leaves out a long list that SFT can learn from the rows
 
 data:
   path: data/tickets.csv
   validation_share: 0.15
 
+lora:
+  rank: 32
+
 sft:
-  epochs: 3
-  lr: 1.0e-3
-  validate_every: 40
+  epochs: auto
+  batch_size: auto
+
+grpo:
+  steps: 0

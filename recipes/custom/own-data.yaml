@@ -3,7 +3,7 @@ task:
   rewards: [{name: word_f1, weight: 1.0}]
 grpo:
   max_new_tokens: 0
-  lr: 1.0e-4
+  lr: auto
 evaluate:
   max_new_tokens: 0
   max_rows: 500

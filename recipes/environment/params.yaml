@@ -18,11 +18,12 @@ sft:
   lr: 5.0e-4
   validate_every: 25
   validation_rows: 64
+  optimizer: adamw
 
 grpo:
   steps: 20
   max_new_tokens: 4
-  lr: 1.0e-4
+  lr: auto
   validate_every: 10
 
 evaluate:

@@ -15,14 +15,10 @@ model:
   revision: a10cc1512eabd3dde888204e902eca88bddb4951
 
 lora:
-  rank: 64
-  alpha: 128
+  rank: 32
 
 sft:
-  epochs: 2
-  lr: 7.0e-4
-  batch_size: 4
-  validate_every: 68
+  batch_size: auto
 
 grpo:
   steps: 0

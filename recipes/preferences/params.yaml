@@ -16,6 +16,7 @@ sft:
   batch_size: 16
   lr: 5.0e-4
   validate_every: 30
+  optimizer: adamw
 
 dpo:
   steps: null

@@ -18,6 +18,7 @@ sft:
   decay: none
   validate_every: 20
   patience: 2
+  optimizer: adamw
 
 grpo:
   steps: 50
@@ -25,7 +26,7 @@ grpo:
   temperature: 1.2
   scale_advantages: false
   kl_warning: 0.5
-  lr: 1.0e-4
+  lr: auto
   validate_every: 25
   validation_rows: 128
   curriculum_window: 256

@@ -1,4 +1,5 @@
 # A multi-turn agent that follows a sales workflow. See docs/sales.md.
+# SFT alone solves it, so its GRPO steps are a demonstration. That page has a setting in which GRPO helps.
 task:
   name: sales
   turns: many # many trains on whole conversations; one trains on single turns, given a summary of the sale so far
@@ -17,6 +18,7 @@ sft:
   decay: linear
   validate_every: 52
   validation_rows: 32
+  optimizer: adamw
 
 grpo:
   steps: 6
@@ -25,7 +27,7 @@ grpo:
   max_new_tokens: 24
   turn_credit: 1.0
   discount: 0.0
-  lr: 1.0e-4
+  lr: auto
   kl_warning: 2.0
   validate_every: 6
   validation_rows: 64
