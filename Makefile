@@ -30,6 +30,7 @@ gpu:
 	$(PYTHON) -m benchmarks --seconds 360 grpo-long-prompt sft-shared-prefix grpo-multi-turn && exit $$tested
 
 kills: .venv/installed-dev
+	$(BIN)/pytest -m slow
 	$(BIN)/python -m tests.kills 50
 
 lines: .venv/installed

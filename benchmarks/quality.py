@@ -34,7 +34,7 @@ RESULTS = Path(__file__).with_name("quality.json")
 RECIPES = {"clinc-10-shot": "classify", "snips-restaurants": "extract", "memory-routing": "memory-routing"}
 # docs/results.md has the search that chose these.
 PEER = {
-    "clinc-10-shot": {"rank": 32, "alpha": 64, "lr": 1.5e-3, "batch_size": 8, "micro_batch": 8},
+    "clinc-10-shot": {"rank": 16, "alpha": 32, "lr": 2.5e-3, "batch_size": 8, "micro_batch": 8},
     "snips-restaurants": {"rank": 32, "alpha": 64, "lr": 1.2e-3, "batch_size": 4, "micro_batch": 4},
     "memory-routing": {"rank": 32, "alpha": 64, "lr": 1.2e-3, "batch_size": 4, "micro_batch": 1},
 }
@@ -68,6 +68,7 @@ def train_trl(setup: Setup, folder: Path, epochs: float, name: str) -> None:
         learning_rate=peer["lr"],
         per_device_train_batch_size=peer["micro_batch"],
         gradient_accumulation_steps=peer["batch_size"] // peer["micro_batch"],
+        train_sampling_strategy="group_by_length" if peer["micro_batch"] > 1 else "random",
         warmup_steps=5,
         adam_beta2=0.95,
         completion_only_loss=True,

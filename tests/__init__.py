@@ -1,4 +1,5 @@
 import os
+import runpy
 import tempfile
 
 # Nothing in a test may reach a real service: the Hub points at a closed loopback port until a test starts one.
@@ -17,6 +18,9 @@ os.environ.update(
     OMP_NUM_THREADS="1",
     HF_HOME=tempfile.mkdtemp(prefix="reprotune-tests-"),
 )
+_SITE = os.path.join(os.path.dirname(os.path.abspath(__file__)), "site")
+os.environ["PYTHONPATH"] = os.pathsep.join(filter(None, [os.environ.get("PYTHONPATH"), _SITE]))
+runpy.run_path(os.path.join(_SITE, "sitecustomize.py"))
 for name in ("HF_TOKEN", "HF_TOKEN_PATH", "HUGGING_FACE_HUB_TOKEN", "WANDB_API_KEY"):
     os.environ.pop(name, None)
 for name in ("TINKER_API_KEY", "TINKER_CREDENTIAL_CMD"):

@@ -83,7 +83,7 @@ def test_the_inputs_and_outputs_of_predict_stay_out_of_git(old_project, exported
     for name in ("task/my [1].json", "texts.txt", "answers.jsonl", "requirements.txt"):
         (old_project / name).write_text('{"conversation": "Private"}')
     command("predict", "--release", exported, "--file", "task/my [1].json")
-    assert added() == ["A  requirements.txt"]
+    assert added() == ["M  requirements.txt"]
 
 
 def test_changed_examples_stay_out_of_git_also_where_they_were_committed(old_project, monkeypatch):

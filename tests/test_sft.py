@@ -103,6 +103,7 @@ def test_pitfall_17_the_state_holds_weights_and_no_optimiser(trained):
     assert {path.name for path in trained.state.iterdir()} == {
         "adapter_config.json",
         "adapter_model.safetensors",
+        "hard_rows.json",
         "manifest.json",
     }
     assert str(trained.folder) not in json.dumps(json.loads((trained.state / "manifest.json").read_text()))
@@ -113,6 +114,8 @@ def test_a_run_can_start_from_an_adapter_which_is_then_its_base(run, trained, tm
     shutil.copytree(trained.state, start / "adapter")
     run.sft(model={"path": str(start)}, sft={"steps": 0})
     assert adapter_bytes(run.folder / "sft/best") == adapter_bytes(trained.state)
-    assert run.evaluate(None, model={"path": str(start)}) == run.evaluate(trained.state) != run.evaluate(None)
+    scored = run.evaluate(trained.state)
+    assert scored.pop("train")
+    assert run.evaluate(None, model={"path": str(start)}) == scored != run.evaluate(None)
     run.sft(model={"path": str(start)})
     assert adapter_bytes(run.folder / "sft/best") != adapter_bytes(trained.state)

@@ -78,6 +78,7 @@ def test_grpo_in_two_processes_samples_scores_and_steps_as_the_local_back_end_do
     assert adapter_bytes(tmp_path / "trl") != adapter_bytes(trained.state)
 
 
+@pytest.mark.slow
 def test_dvc_repro_in_two_processes_survives_ctrl_c_and_leaves_no_process(tmp_path, two):
     changes = {"backend": "trl", "runtime": two, "sft": {"steps": 25}, "grpo": {"trl": {"loss_type": "dr_grpo"}}}
     project = Project.create(tmp_path / "start", **changes).copy(tmp_path / "project")

@@ -54,7 +54,7 @@ def for_rows(options: SftParams, train: Sequence[Sequence[Turn]], validation_row
     """Prints what it chose. Nothing here depends on the run's length, so that a longer run can resume a shorter one."""
     chosen: Row = {}
     if options.epochs == "auto":
-        chosen["epochs"] = round(min(max(math.sqrt(13_500 / len(train)), 1), 4) * 2) / 2
+        chosen["epochs"] = round(min(max(math.sqrt(6000 / len(train)), 1), 4) * 2) / 2
     if options.batch_size == "auto":
         chosen["batch_size"] = _batch_size(train)
     if options.validate_every == "auto":  # scoring a row costs half of training on it, so this adds a twentieth

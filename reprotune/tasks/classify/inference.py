@@ -48,7 +48,7 @@ def profiles_of(records: Iterable[Record], label_keys: Collection[str]) -> dict[
             if key in label_keys and (cell := cell_of(value, key, record)) is not None:
                 profile.cells[cell] += 1
     if not any(profile.filled for profile in profiles.values()):
-        raise UserError("data.path has no rows. Add some, under a header.")
+        raise UserError("it has no rows. Add some, under a header")
     return profiles
 
 
