@@ -18,6 +18,7 @@ from reprotune.checking import check
 from reprotune.engine.cache import Cache
 from reprotune.formats.records import Notes
 from reprotune.release.assembly import assemble
+from reprotune.release.scoring import FileRequest, score_file
 from reprotune.tasks.extract import scoring
 from tests import tiny
 from tests.engines import DENSE, PLAIN, VARIANTS, pair
@@ -103,6 +104,9 @@ def test_an_extractor_is_trained_scored_by_field_and_released(tmp_path, llama):
     assemble(run.setup(), run.state, tmp_path / "release", run.prepared, None)
     answer = reprotune.load(tmp_path / "release").predict({"Text": "7 x"})
     assert {key: type(value) for key, value in answer.items()} == {"item": str, "count": int}
+    later = tiny.write_jsonl(tmp_path / "later.jsonl", [{"text": "7 x", "fields": answer | {"colour": "red"}}])
+    [scored] = score_file(FileRequest(later, str(tmp_path / "release")))
+    assert scored.evaluation.score == pytest.approx(0.8)  # the new field is missed
 
 
 scalars = st.booleans() | st.integers(-999, 999) | st.floats(-99, 99).map(lambda x: round(x, 2)) | st.text(max_size=5)

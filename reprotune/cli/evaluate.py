@@ -36,7 +36,7 @@ def evaluate(
     from reprotune.release import scoring
 
     ignore_input(file)
-    request = scoring.Request(file, release, against, chats, max_rows, encoding, base, trust_remote_code)
+    request = scoring.FileRequest(file, release, against, chats, max_rows, encoding, base, trust_remote_code)
     with redirect_stdout(sys.stderr):
         sides = scoring.score_file(request)
     pair = scoring.paired(sides)

@@ -90,7 +90,7 @@ class Revision:
         """From `dvc.lock`, because params.yaml may have been edited since the run."""
         stages = YAML(typ="safe").load(self.text("dvc.lock"))["stages"]
         values = flattened(stages["release"]["params"]["params.yaml"]) if "release" in stages else {}
-        hashes = {dep["path"]: dep["md5"][:6] for stage in stages.values() for dep in stage.get("deps", ())}
+        hashes = {dep["path"]: dep.get("md5", "")[:6] for stage in stages.values() for dep in stage.get("deps", ())}
         inputs = {"data": values.get("data.path"), "task/": "task", "start": values.get("model.path")}
         return values | {name: hashes.get(path) for name, path in inputs.items()}
 

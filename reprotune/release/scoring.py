@@ -30,7 +30,7 @@ _CHATS, _ANSWERS = {"messages", "conversations"}, {"label", "labels", "answer"}
 
 
 @dataclass(frozen=True)
-class Request:
+class FileRequest:
     """`base` and `trust_remote_code` are those of `Predictor`. With `as_chats`, the file holds general chats."""
 
     file: Path
@@ -76,7 +76,7 @@ class _Trial:
     dropped: Counter[str]
 
 
-def score_file(request: Request) -> list[Scored]:
+def score_file(request: FileRequest) -> list[Scored]:
     """The release, and then its rival, if it has one. The file is read for both before any weights are loaded."""
     if not request.file.is_file():
         raise UserError(f"{request.file} is not a file. Name a file of rows with answers.")
@@ -110,7 +110,7 @@ def paired(sides: Sequence[Scored]) -> Comparison | None:
     return compare(rival[0], release) if rival and release.predictions else None
 
 
-def _release_named(name: str, request: Request, copies: ExitStack) -> _Model:
+def _release_named(name: str, request: FileRequest, copies: ExitStack) -> _Model:
     """`name` is a folder, a revision or a Hub id."""
     place = name
     if (revision := revision_named(name)) and not Path(name).exists():
@@ -118,7 +118,7 @@ def _release_named(name: str, request: Request, copies: ExitStack) -> _Model:
     return _Model(name, Opened.of(place, request.base, request.trust_remote_code), known_trained_ids(revision))
 
 
-def _trial(model: _Model, request: Request) -> _Trial:
+def _trial(model: _Model, request: FileRequest) -> _Trial:
     params = _params(model.release.params, request)
     task, data = open_task(params), params.data
     if data.group_column and column_key(data.group_column) not in _first_columns(request, task.columns):
@@ -149,12 +149,12 @@ def _score(trial: _Trial) -> Scored:
     return Scored(model.name, task.score_name, evaluation, trial.seen, trial.dropped)
 
 
-def _holds_only_chats(request: Request) -> bool:
+def _holds_only_chats(request: FileRequest) -> bool:
     names = _first_columns(request, [*_CHATS])
     return bool(names & _CHATS) and not names & _ANSWERS
 
 
-def _first_columns(request: Request, wanted: Sequence[str]) -> set[str]:
+def _first_columns(request: FileRequest, wanted: Sequence[str]) -> set[str]:
     records = read_records(request.file, wanted, request.encoding or _project().data.encoding)
     return next((set(fields(record)) for _, record in records), set())
 
@@ -163,7 +163,7 @@ def _project() -> Params:
     return load_params(Path("params.yaml")) if Path("stages/preprocess.py").is_file() else Params()
 
 
-def _params(stored: Params, request: Request) -> Params:
+def _params(stored: Params, request: FileRequest) -> Params:
     """The project in the current folder supplies what no release stores: a judge, an environment, how to read files."""
     project, task = _project(), stored.task.model_dump()
     if (own := task_params(project)).name == stored.task.name:

@@ -2,7 +2,7 @@
 
 import json
 from collections import Counter
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, replace
 from functools import cached_property
@@ -48,6 +48,7 @@ class Extract(PromptTask):
     params: Params
     answer_columns = _ANSWERS
     score_name: str = "field F1"
+    is_trained: bool = False
     top_score = 1.0
     has_one_answer = True
     metric_names = ("format", "exact")
@@ -94,8 +95,16 @@ class Extract(PromptTask):
         inferred = {"json_schema": shape.schema()}
         return replace(self, params=self.params.model_copy(update=inferred)), inferred
 
+    def for_new_rows(self, records: Callable[[], Iterable[Record]]) -> Task:
+        """A field that the schema lacks counts as one that the model misses."""
+        return replace(self, is_trained=True)
+
     def example(self, record: Record, notes: Notes) -> Example:
         prompt, answer = self._read(record, notes)
+        if self.is_trained:
+            return Example(
+                [*self.instructed(prompt), {"role": "assistant", "content": json.dumps(answer, ensure_ascii=False)}]
+            )
         if not self._validator.is_valid(answer) and self._validator.is_valid(lean := without_gaps(answer)):
             answer = lean
         for error in self._validator.iter_errors(answer):
