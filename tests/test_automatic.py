@@ -40,7 +40,7 @@ def rows(count, shared, own):
 
 @pytest.mark.parametrize(
     ("train", "epochs", "batch_size"),
-    [((1500, 14, 21), 2, 16), ((1500, 700, 21), 2, 64), ((1600, 250, 350), 2, 4), ((20, 700, 21), 4, 4)],
+    [((1500, 14, 21), 2, 16), ((1500, 700, 21), 2, 32), ((1600, 250, 350), 2, 4), ((20, 700, 21), 4, 4)],
 )
 def test_epochs_and_batch_size_follow_the_rows(train, epochs, batch_size):
     options = automatic.for_rows(SftParams(**AUTO), rows(*train), 200)

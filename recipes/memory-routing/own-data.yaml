@@ -4,5 +4,6 @@ lora:
 sft:
   epochs: auto
   batch_size: auto
+  validation_rows: 64
 grpo:
   steps: 0

@@ -71,4 +71,5 @@ def _batch_size(train: Sequence[Sequence[Turn]]) -> int:
     shared = len(list(takewhile(lambda tokens: len(set(tokens)) == 1, columns)))
     own = fmean(len(turn.prompt) + len(turn.reply) for turn in sample) - shared
     wanted = max(max(256, 4 * shared) / own, len(train) / 500)
-    return 2 ** min(max(math.ceil(math.log2(min(wanted, max(1, len(train) / 32)))), 2), 6)
+    most = math.floor(math.log2(len(train) / 24))  # so that an epoch has enough steps
+    return 2 ** max(min(math.ceil(math.log2(wanted)), most, 6), 2)
