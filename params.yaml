@@ -55,7 +55,7 @@ sft: # supervised fine-tuning on the answers in your data
   validation_rows: 200 # validate on at most this many rows
   patience: 3 # stop early after this many validations with no improvement; null never stops early
   # Optimiser
-  optimizer: auto # auto is Muon for an adapter on the local back end, and otherwise AdamW; or adamw
+  optimizer: adamw # or auto, which takes Muon for an adapter on the local back end with a batch of 8 or more
   warmup_steps: 5
   decay: linear # the learning rate's schedule after warm-up: none, linear or cosine
   betas: [0.9, 0.95] # the first is Muon's momentum

@@ -1,4 +1,4 @@
-"""Time to quality: the validation score that SFT reaches in a given time, with a recipe's defaults and with TRL.
+"""Time to quality: the validation score that SFT reaches in a given time, with a recipe's params and with TRL.
 
 Each point is a whole run, with its own learning rate decay. Both sides get the recipe's model and the same prompts,
 and one evaluation scores both adapters. Run it as `python -m benchmarks.quality NAME SIDE EPOCHS...`.

@@ -33,7 +33,7 @@ _GIT = {
 }
 PROGRAMS = {"dvc": ["-m", "dvc"], "reprotune": ["-c", "from reprotune.cli import main; main()"]}
 LEARNS = {
-    "sft": {"steps": 40, "batch_size": 8, "validate_every": 20, "optimizer": "adamw"},
+    "sft": {"steps": 40, "batch_size": 8, "validate_every": 20},
     "data": {"path": "data/rows.jsonl"},
     "model": {"path": "models/tiny"},
     "gate": {"strict": False, "no_worse_than_constant": False},  # the tiny model learns only the format

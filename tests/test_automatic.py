@@ -45,6 +45,7 @@ def rows(count, shared, own):
 def test_epochs_and_batch_size_follow_the_rows(train, epochs, batch_size):
     options = automatic.for_rows(SftParams(**AUTO), rows(*train), 200)
     assert (options.epochs, options.batch_size) == (epochs, batch_size)
+    assert options.optimizer == ("adamw" if batch_size == 4 else "auto")
     assert options.validate_every * options.batch_size >= 2000
 
 
@@ -72,7 +73,7 @@ def test_auto_takes_muon_for_an_adapter_alone(llama):
 
 
 def test_a_run_with_muon_resumes_to_the_same_bytes(run):
-    options = {"optimizer": "auto", "decay": "none", "validate_every": 100}
+    options = {"optimizer": "auto", "batch_size": 8, "decay": "none", "validate_every": 100}
     run.sft(sft=options | {"steps": 6})
     whole = adapter_bytes(run.folder / "sft/last")
     run.sft("key", sft=options | {"steps": 3})

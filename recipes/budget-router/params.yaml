@@ -17,7 +17,6 @@ sft:
   validate_every: 20
   validation_rows: 24
   patience: 2
-  optimizer: adamw
 
 grpo:
   steps: 45

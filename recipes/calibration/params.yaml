@@ -19,7 +19,6 @@ sft:
   validate_every: 20
   validation_rows: 128
   patience: 2
-  optimizer: adamw
 
 grpo:
   steps: 60

@@ -16,7 +16,6 @@ sft:
   batch_size: 4
   lr: 7.0e-4
   validate_every: 30
-  optimizer: adamw
 
 grpo:
   steps: 0

@@ -18,6 +18,7 @@ lora:
 sft:
   epochs: auto
   batch_size: auto
+  optimizer: auto
 
 grpo:
   steps: 0

@@ -17,7 +17,6 @@ data:
 sft:
   lr: 5.0e-4
   validate_every: 40
-  optimizer: adamw
 
 grpo:
   steps: 30

@@ -18,7 +18,6 @@ sft:
   lr: 5.0e-4
   validate_every: 25
   validation_rows: 64
-  optimizer: adamw
 
 grpo:
   steps: 20

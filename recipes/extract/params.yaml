@@ -15,10 +15,14 @@ model:
   revision: a10cc1512eabd3dde888204e902eca88bddb4951
 
 lora:
-  rank: 32
+  rank: 64
+  alpha: 128
 
 sft:
-  batch_size: auto
+  epochs: 2
+  lr: 7.0e-4
+  batch_size: 4
+  validate_every: 68
 
 grpo:
   steps: 0

@@ -12,7 +12,6 @@ sft:
   warmup_steps: 10
   validate_every: 134
   validation_rows: 64
-  optimizer: adamw
 
 save_state:
   choose: last

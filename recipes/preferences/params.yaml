@@ -16,7 +16,6 @@ sft:
   batch_size: 16
   lr: 5.0e-4
   validate_every: 30
-  optimizer: adamw
 
 dpo:
   steps: null

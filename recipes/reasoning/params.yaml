@@ -18,7 +18,6 @@ sft:
   decay: none
   validate_every: 20
   patience: 2
-  optimizer: adamw
 
 grpo:
   steps: 50

@@ -18,7 +18,6 @@ sft:
   decay: linear
   validate_every: 52
   validation_rows: 32
-  optimizer: adamw
 
 grpo:
   steps: 6
