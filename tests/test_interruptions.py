@@ -27,6 +27,7 @@ def resumed_at(output, stage):
     return int(re.search(rf"{stage}: resuming at (\d+)", output)[1])
 
 
+@pytest.mark.slow
 def test_pitfalls_16_and_25_a_run_killed_again_and_again_equals_a_temporary_experiment(start, tmp_path):
     unbroken, project = start.copy(tmp_path / "unbroken", warm="another hash seed"), start.copy(tmp_path / "broken")
     unbroken.run("dvc exp run --temp -n whole")

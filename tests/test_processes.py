@@ -142,6 +142,7 @@ def test_a_kill_of_any_process_ends_them_all_and_the_run_resumes_to_the_same_byt
     assert kills.differences(project, unbroken.results()) == []
 
 
+@pytest.mark.slow
 def test_the_slurm_script_saves_a_checkpoint_on_its_signal_is_requeued_and_resumes(tmp_path):
     project = Project.create(tmp_path / "start", sft={"steps": 150}, grpo={"steps": 0}).copy(tmp_path / "project")
     script = re.search(r"```sh\n(#!/bin/bash.*?)```", (tiny.ROOT / "docs/slurm.md").read_text(), re.DOTALL)[1]
