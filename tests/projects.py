@@ -12,7 +12,7 @@ from ruamel.yaml import YAML
 
 from tests import tiny
 from tests.runs import SMALL, merged
-from tests.warm import folder_with_python
+from tests.warm import COMMAND, folder_with_python
 
 _COPIED = [
     "reprotune",
@@ -31,7 +31,7 @@ _GIT = {
     for who in ("AUTHOR", "COMMITTER")
     for what, value in (("NAME", "tests"), ("EMAIL", "tests@example.invalid"))
 }
-PROGRAMS = {"dvc": ["-m", "dvc"], "reprotune": ["-c", "from reprotune.cli import main; main()"]}
+PROGRAMS = {"dvc": ["-m", "dvc"], "reprotune": COMMAND}
 LEARNS = {
     "sft": {"steps": 40, "batch_size": 8, "validate_every": 20},
     "data": {"path": "data/rows.jsonl"},
@@ -78,7 +78,8 @@ class Project:
         path = os.pathsep.join(map(str, [*pythons, Path(self.python).parent, os.environ["PATH"]]))
         environment = os.environ | _GIT | {"PATH": path, "DVC_SITE_CACHE_DIR": str(self.folder.parent / "dvc-site")}
         streams = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "stderr": subprocess.STDOUT} | options
-        line = [self.python, *PROGRAMS[program], *arguments] if program in PROGRAMS else [program, *arguments]
+        python = pythons[0] / "python" if pythons and program == "reprotune" else self.python
+        line = [python, *PROGRAMS[program], *arguments] if program in PROGRAMS else [program, *arguments]
         return subprocess.Popen(line, cwd=self.folder, env=environment, text=True, process_group=0, **streams)
 
     def run(self, command, fails=False, typed="", **options):

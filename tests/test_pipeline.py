@@ -47,9 +47,7 @@ def start():
     threading.settrace(trace)
     atexit.register(write)
 
-if sys.orig_argv[1:3] == ["-m", "stages"] and sys.orig_argv[3] in ("teach", "preprocess", "dpo"):
-    start()
-elif "serve" in sys.orig_argv:  # the warm server, which has imported torch by the time that it forks a stage
+if "serve" in sys.orig_argv:  # the warm server, which has imported torch by the time that it forks a stage
     os.register_at_fork(after_in_child=start)
 """
 

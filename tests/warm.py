@@ -1,9 +1,10 @@
-"""A `python` for DVC's stages that forks them from a process which has imported torch and transformers already.
+"""A `python` that forks DVC's stages and our commands from a process which has imported the libraries already.
 
-Those imports are most of a tiny stage's time. A forked stage has the streams, limits and process group of a real one,
-and imports the project's own code afresh.
+Those imports, and undoing them at exit, are most of a tiny stage's time. A forked stage has the streams, limits and
+process group of a real one, and imports the project's own code afresh.
 """
 
+import atexit
 import json
 import os
 import resource
@@ -17,8 +18,9 @@ import tempfile
 from functools import cache
 from pathlib import Path
 
-_HEAVY = {"sft", "save_state", "grpo", "evaluate", "report", "release"}
-_IMPORTED = ["peft.tuners.lora.bnb", "transformers.models.llama.modeling_llama", "sklearn.linear_model", "typer"]
+COMMAND = ("-c", "from reprotune.cli import main; main()")
+_IMPORTED = """peft.tuners.lora.bnb transformers.models.llama.modeling_llama sklearn.linear_model typer pydantic.main
+    pydantic.fields pydantic.types ruamel.yaml dotenv llguidance.hf sklearn.feature_extraction.text"""
 
 
 @cache
@@ -37,11 +39,12 @@ def folder_with_python(name):
 
 
 def _call(door, *arguments):
-    if arguments[:2] != ("-m", "stages") or arguments[2] not in _HEAVY:
+    # The Hub's client reads its address when it is imported, so `push` starts afresh.
+    if arguments[:2] not in (("-m", "stages"), COMMAND) or arguments[2] == "push":
         os.execv(sys.executable, [sys.executable, *arguments])
     for number in (signal.SIGINT, signal.SIGTERM):  # the stage gets them itself, and this waits for it
         signal.signal(number, signal.SIG_IGN)
-    request = [arguments[2:], os.getcwd(), dict(os.environ), os.getpgrp(), resource.getrlimit(resource.RLIMIT_FSIZE)]
+    request = [arguments, os.getcwd(), dict(os.environ), os.getpgrp(), resource.getrlimit(resource.RLIMIT_FSIZE)]
     with socket.socket(socket.AF_UNIX) as line:
         line.connect(door)
         socket.send_fds(line, [json.dumps(request).encode()], [0, 1, 2])
@@ -53,7 +56,7 @@ def _serve(descriptor):
     import importlib
 
     os.environ["TRANSFORMERS_VERBOSITY"] = "error"
-    for name in _IMPORTED:
+    for name in _IMPORTED.split():
         importlib.import_module(name)
 
     gc.freeze()
@@ -80,8 +83,18 @@ def _run(streams, arguments, folder, environment, group, limit):
     os.environ.clear()
     os.environ.update(environment)
     resource.setrlimit(resource.RLIMIT_FSIZE, limit)
-    sys.argv[1:], sys.path[0] = arguments, folder
-    runpy.run_module("stages", run_name="__main__", alter_sys=True)
+    sys.argv[1:], sys.path[0] = arguments[2:], folder
+    try:
+        if arguments[0] == "-c":
+            exec(arguments[1])
+        else:
+            runpy.run_module("stages", run_name="__main__", alter_sys=True)
+    except SystemExit as end:
+        if not isinstance(end.code, int):
+            raise
+        atexit._run_exitfuncs()
+        sys.stdout.flush()
+        os._exit(end.code)
 
 
 if __name__ == "__main__":
