@@ -33,7 +33,8 @@ def run(params: Params, model: str) -> None:
     splits.pop("train", None)  # only the hardest rows, so their score means nothing
     metrics = {split: found.headline() for split, found in splits.items()}
     write_json(project.METRICS / "evaluate" / f"{model}.json", {**metrics, **running.tokens.metrics()})
-    print(f"{model}: " + ", ".join(f"{found.score:.3f} on {split}" for split, found in splits.items()))
+    if scored == model:
+        print(f"{model}: " + ", ".join(f"{found.score:.3f} on {split}" for split, found in splits.items()))
 
 
 def _are_equal(earlier: str, model: str) -> bool:

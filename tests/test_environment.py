@@ -15,6 +15,7 @@ from reprotune.formats.params import Params, flattened, load_params
 from reprotune.projects.creation import create
 from reprotune.release.assembly import assemble
 from reprotune.training.readiness import require_fit
+from tests import tiny
 from tests.kills import ORDER
 from tests.projects import Project, stages_run
 from tests.rows import prepared
@@ -128,7 +129,7 @@ def test_a_rows_demonstration_is_played_in_the_environment():
         ("start = respond = lambda self, reply=0: 'Hi'", r"respond must return \(text, reward\)"),
         ("start = respond = lambda self, reply=0: (None, 'good')", "must give a number"),
         ("start = respond = lambda self, reply=0: (None, float('nan'))", "not finite"),
-        ("start = respond = lambda self, level: 'Hi'", "missing 1 required positional argument: 'level'"),
+        ("start = respond = lambda self, level: 'Hi'", "`start` needs `level`"),
     ],
 )
 def test_a_class_that_cannot_work_is_refused_in_preprocess(body, message):
@@ -183,8 +184,11 @@ def test_the_recipe_runs_as_a_pipeline_and_its_class_is_a_dep(tmp_path, llama, m
     assert json.loads(answer)["value"].isdigit()
 
 
-def test_init_finds_the_class_in_a_file(tmp_path):
+def test_init_finds_the_class_in_a_file_and_tries_it_on_the_rows(tmp_path):
     (tmp_path / "mine.py").write_text(COUNTER.replace("Environment", "Counter"))
-    create(tmp_path / "p", "environment", None, None, [], str(tmp_path / "mine.py"))
-    assert load_params(tmp_path / "p/params.yaml").task.environment == "task/mine.py:Counter"
-    assert [path.name for path in tmp_path.glob("p/task/*.py")] == ["mine.py"]
+    with pytest.raises(UserError, match=r"`reset` needs `target`, .* only 'seed'\. .*\nNo project was made\.$"):
+        create(tmp_path / "p", "environment", None, None, [], str(tmp_path / "mine.py"))
+    rows = tiny.write_jsonl(tmp_path / "rows.jsonl", [{"target": number} for number in range(60)])
+    create(tmp_path / "q", "environment", rows, None, [], str(tmp_path / "mine.py"))
+    assert load_params(tmp_path / "q/params.yaml").task.environment == "task/mine.py:Counter"
+    assert [path.name for path in tmp_path.glob("q/task/*.py")] == ["mine.py"]

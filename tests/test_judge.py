@@ -198,8 +198,9 @@ def test_a_grader_sees_tool_calls_as_the_chat_completions_api_gives_them(server)
     ],
 )
 def test_a_grader_that_cannot_be_run_is_refused_by_name(server, grader, message):
-    with pytest.raises(UserError, match=message):
+    with pytest.raises(UserError, match=message) as refusal:
         graded(with_grader(server, grader), "Paris")
+    assert str(refusal.value).count("grader.json") <= 1
 
 
 def test_a_function_takes_its_own_params(server):

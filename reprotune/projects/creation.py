@@ -83,7 +83,7 @@ def create(
         _write(folder, recipe, params, data, code)
         if workflow:
             _add_workflow(folder)
-        if data:
+        if data or code:
             _check_data(folder, data)
         _commit(folder, recipe, data)
     except BaseException:
@@ -196,9 +196,8 @@ def _add_workflow(folder: Path) -> None:
         print(f"reprotune was installed from this machine, so add its git URL to {requirements.NAME} for the workflow.")
 
 
-def _check_data(folder: Path, data: Path) -> None:
+def _check_data(folder: Path, data: Path | None) -> None:
     """Do what `preprocess` will do, and write nothing. Rows for a remote environment are only read."""
-    copy = _place_of(data)
     try:
         with chdir(folder):
             params = load_params(Path("params.yaml"))
@@ -213,10 +212,10 @@ def _check_data(folder: Path, data: Path) -> None:
             prepared = prepare(task, params.data, ["validation"])
             require_fit(prepared, params)
     except UserError as error:
-        message = str(error).replace(copy, str(data))
-        named = re.search(r"\b(?:[Ss]et|[Rr]aise) ((?:task|data|sft|grpo)\.\w+)", message)
-        option = f"-S {named[1] if named else 'NAME'}=VALUE"
-        raise UserError(f"{message}\nNo project was made. To set a param, run init again with `{option}`.") from None
+        message = str(error).replace(_place_of(data), str(data)) if data else str(error)
+        named = re.search(r"\b(?:[Ss]et|[Rr]aise|[Cc]hange|in) ((?:task|data|sft|grpo)\.\w+)", message)
+        hint = f" To set a param, run init again with `-S {named[1]}=VALUE`." if named else ""
+        raise UserError(f"{message}\nNo project was made.{hint}") from None
     print(prepared.describe())
 
 

@@ -1,6 +1,5 @@
 """Call reward functions as TRL's GRPOTrainer does: a whole batch at once, with each data column as a keyword."""
 
-import inspect
 from collections import defaultdict
 from collections.abc import Collection, Iterable, Mapping, Sequence, Set
 from copy import deepcopy
@@ -13,7 +12,7 @@ from reprotune.exits import without_secrets
 from reprotune.formats.records import column_key
 from reprotune.formats.storage import Row
 from reprotune.rewards.trainer_state import TrainerState
-from reprotune.user_code.calling import abandon, awaited, calling, keywords_for, load_named, started
+from reprotune.user_code.calling import abandon, awaited, calling, keywords_for, load_named, started, unfilled
 
 SUPPLIED = ("prompts", "completions", "completion_ids", "replies", "trainer_state", "log_metric", "log_extra")
 Values = list[float | None]
@@ -25,21 +24,17 @@ class Function:
     def __init__(self, name: str, params: Row | None = None) -> None:
         self._params = params or {}
         self.name, (self._path, self._function) = name, load_named(name, "task.rewards")
-        self._parameters = inspect.signature(self._function).parameters.values()
 
     def require(self, columns: Collection[str]) -> None:
         known = {*SUPPLIED, *map(column_key, columns)}
         for name in self._params:
             if column_key(name) in known or name not in keywords_for(self._function, [name]).values():
                 raise UserError(f"{self.name} cannot take the param `{name}`. Give it a keyword that no column has.")
-        known |= set(map(column_key, self._params))
-        for parameter in self._parameters:
-            is_named = parameter.kind not in (parameter.VAR_KEYWORD, parameter.VAR_POSITIONAL)
-            if is_named and parameter.default is parameter.empty and column_key(parameter.name) not in known:
-                raise UserError(
-                    f"{self.name} needs `{parameter.name}`, and the data has no such column, only "
-                    f"{', '.join(map(repr, columns))}. A reward takes `completions`, `prompts` and columns, as lists."
-                )
+        if missing := unfilled(self._function, [*known, *self._params]):
+            raise UserError(
+                f"{self.name} needs `{missing}`, and the data has no such column, only "
+                f"{', '.join(map(repr, columns))}. A reward takes `completions`, `prompts` and columns, as lists."
+            )
 
     def start(self, keywords: Row, objects: Row) -> Any:
         """The function's result, or what to await for it. It gets copies of `keywords`, since it may change them."""

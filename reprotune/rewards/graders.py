@@ -45,6 +45,8 @@ def load_grader(path: Path, run: Params) -> Callable[[Sequence[Transcript]], lis
     try:
         given = json.loads(path.read_bytes())
         grader = _built(given.get("grader", given), path, run)
+    except UserError:
+        raise
     except KeyError as error:
         raise UserError(f"{path}: a grader lacks its {error}. Add it.") from None
     except (ValueError, TypeError, AttributeError, SyntaxError) as error:

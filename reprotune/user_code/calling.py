@@ -98,6 +98,13 @@ def keywords_for(function: Callable[..., Any], offered: Collection[str]) -> dict
     return {name: name for name in offered if takes_any} | named
 
 
+def unfilled(function: Callable[..., Any], offered: Collection[str]) -> str | None:
+    """The first parameter of `function` that has no default, and that nothing `offered` fills."""
+    filled, parameters = keywords_for(function, offered), inspect.signature(function).parameters.values()
+    needed = (p.name for p in parameters if p.default is p.empty and p.kind not in (p.VAR_KEYWORD, p.VAR_POSITIONAL))
+    return next((name for name in needed if name not in filled), None)
+
+
 def started(result: Any) -> Any:
     """A result that has to be awaited becomes a task, which runs while any other is awaited."""
     return asyncio.ensure_future(result, loop=_event_loop()) if inspect.isawaitable(result) else result

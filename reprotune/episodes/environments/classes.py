@@ -15,7 +15,7 @@ from reprotune.episodes.environments.stepping import Feedback, Malformed, World
 from reprotune.exits import without_secrets
 from reprotune.formats.examples import Message
 from reprotune.formats.storage import Row, seed_of
-from reprotune.user_code.calling import awaited, blaming, calling, keywords_for, load_named
+from reprotune.user_code.calling import awaited, blaming, calling, keywords_for, load_named, unfilled
 
 
 class OwnClass:
@@ -57,6 +57,11 @@ class _Own(World):
         self._seed = seed
         self.instance = self._run(self._source.make)
         given, start = deepcopy(columns) | {"seed": seed}, getattr(self.instance, method)
+        if missing := unfilled(start, given):
+            raise UserError(
+                f"{self._source.path}: `{method}` needs `{missing}`, and a row has no such column, only "
+                f"{', '.join(map(repr, given))}. Train on rows that have it, or give it a default."
+            )
         told = self._run(lambda: start(**{name: given[key] for name, key in keywords_for(start, given).items()}))
         return messages.messages_in(told, method) if isinstance(told, list) else "" if told is None else str(told)
 
