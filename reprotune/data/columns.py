@@ -20,7 +20,9 @@ def require(row: Record, named: Columns, usual: Sequence[str], param: str) -> li
     for key in keys:
         if key not in row:
             found = ", ".join(repr(name[:40]) for name in list(row)[:20])
-            raise UserError(f"it has no column `{key}`, only {found}. Set task.{param} to the right one")
+            raise UserError(
+                f"it has no column `{key}`, only {found}. Set task.{param} before training, or rename yours"
+            )
     return keys
 
 
