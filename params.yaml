@@ -54,12 +54,11 @@ sft: # supervised fine-tuning on the answers in your data
   validate_every: auto # steps between validations; auto keeps them to a twentieth of the time
   validation_rows: 200 # validate on at most this many rows
   patience: 3 # stop early after this many validations with no improvement; null never stops early
-  # Optimiser
-  optimizer: adamw # or auto, which takes Muon for an adapter on the local back end with a batch of 8 or more
+  # Optimiser (AdamW)
   warmup_steps: 5
   decay: linear # the learning rate's schedule after warm-up: none, linear or cosine
-  betas: [0.9, 0.95] # the first is Muon's momentum
-  eps: 1.0e-8 # AdamW's
+  betas: [0.9, 0.95]
+  eps: 1.0e-8
   weight_decay: 0.0
   clip_norm: 1.0 # of the gradient; null turns clipping off
   trl: {} # with backend trl, extra SFTConfig fields, such as {optim: adamw_8bit}

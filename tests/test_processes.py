@@ -126,7 +126,7 @@ def members(project):
 @pytest.mark.slow
 def test_a_kill_of_any_process_ends_them_all_and_the_run_resumes_to_the_same_bytes(tmp_path):
     start = Project.create(tmp_path / "start", **kills.LONG)
-    start.set(runtime=TWO, sft={"steps": 40, "optimizer": "auto"}, grpo={"steps": 8, "validate_every": 4})
+    start.set(runtime=TWO, sft={"steps": 40}, grpo={"steps": 8, "validate_every": 4})
     unbroken, project = start.copy(tmp_path / "unbroken"), start.copy(tmp_path / "broken")
     whole = unbroken.start("dvc repro grpo")
     for stage, step, victim in [("sft", 9, "1"), ("sft", 21, "launcher"), ("grpo", 3, "0")]:

@@ -35,6 +35,12 @@ def test_params_results_and_releases_open(stored):
     assert "adapter_model.safetensors" in Release.read(stored / "release").files
 
 
+@pytest.mark.parametrize("optimizer", ["auto", "adamw"])
+def test_the_params_of_release_0_7_open_with_their_optimizer(optimizer):
+    stored = Params.model_validate({"sft": {"batch_size": 4, "optimizer": optimizer}})
+    assert stored == Params.model_validate({"sft": {"batch_size": 4}})
+
+
 def test_a_checkpoint_opens_with_its_weights_and_optimiser(stored, llama, tmp_path):
     content = Checkpoints(shutil.copytree(stored / "checkpoints", tmp_path / "copy"), RuntimeParams()).latest()
     assert History(**read_versioned(content / "history.json")).step == 4

@@ -18,7 +18,6 @@ lora:
 sft:
   epochs: auto
   batch_size: auto
-  optimizer: auto
 
 grpo:
   steps: 0

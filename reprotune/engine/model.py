@@ -15,7 +15,6 @@ from reprotune.engine.footprint import fitting_budget, kept_per_token
 from reprotune.engine.graphs import KeptGraph
 from reprotune.engine.heap import tune_heap
 from reprotune.engine.layers import accelerate, checkpointable_layers, network_of, recompute_layers
-from reprotune.engine.muon import Muon
 from reprotune.engine.probe import on_tree
 from reprotune.engine.records import Adam, Datum, Logprobs, Loss, LossInputs, LossResult
 from reprotune.engine.scoring import score_packed, score_plain
@@ -28,12 +27,11 @@ _STEPS_TO_DOUBLE = 200
 class Engine:
     """`budget` is the number of tokens in a micro-batch. A model has a `tree`, or else an `obstacle` that says why."""
 
-    def __init__(self, model: Any, budget: int | None = None, checkpointing: bool = False, muon: bool = False) -> None:
+    def __init__(self, model: Any, budget: int | None = None, checkpointing: bool = False) -> None:
         tune_heap()
         self.model, self.network, self.checkpointing = model, network_of(model), False
         self.weights = [weight for weight in model.parameters() if weight.requires_grad]
         self.budget = budget or _fitting_budget(self.network, checkpointing)
-        self._muon = muon
         self.graph = KeptGraph() if self.network.device.type == "cuda" else None
         self._dropouts = [module for name, module in model.named_modules() if ".lora_dropout." in name]
         accelerate(model)
@@ -47,8 +45,8 @@ class Engine:
             self.obstacle = str(reason)
 
     @cached_property
-    def optimizer(self) -> torch.optim.Optimizer:
-        return Muon(self.weights) if self._muon else torch.optim.AdamW(self.weights, fused=True)
+    def optimizer(self) -> torch.optim.AdamW:
+        return torch.optim.AdamW(self.weights, fused=True)
 
     @property
     def can_checkpoint(self) -> bool:

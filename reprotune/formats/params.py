@@ -95,7 +95,14 @@ class TrainingParams(Section):
 
 class SftParams(TrainingParams):
     batch_size: PositiveInt | Auto = 16
-    optimizer: Literal["auto", "adamw"] = "adamw"
+
+    @model_validator(mode="before")
+    @classmethod
+    def _migrate(cls, given: Any) -> Any:
+        """Release 0.7.0 stored `optimizer`, and both of its values now mean AdamW."""
+        if isinstance(given, dict) and given.get("optimizer") in ("auto", "adamw"):
+            return {name: value for name, value in given.items() if name != "optimizer"}
+        return given
 
 
 class SaveStateParams(Section):

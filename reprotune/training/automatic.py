@@ -17,7 +17,6 @@ from reprotune.model.source import ADAPTER_CONFIG, is_whole
 Options = TypeVar("Options", SftParams, DpoParams, GrpoParams)
 # The rates for LoRA with this alpha on a model of this width. docs/training.md gives the rule.
 _RATES, _WIDTH, _ALPHA = {SftParams: 1.5e-3, DpoParams: 1e-4, GrpoParams: 1e-4}, 576, 32
-_MUON_BATCH = 8  # Muon takes a step of the full size on any gradient, and that of fewer rows is mostly noise
 _FAR = 2.5  # times the rule's rate
 
 
@@ -62,8 +61,6 @@ def for_rows(options: SftParams, train: Sequence[Sequence[Turn]], validation_row
         chosen["validate_every"] = math.ceil(10 * validation_rows / chosen.get("batch_size", options.batch_size))
     if shown := [f"{name} {value:g}" for name, value in chosen.items() if name != "epochs" or options.steps is None]:
         print(f"For {len(train)} rows, SFT takes {', '.join(shown)}.")
-    if chosen.get("batch_size", options.batch_size) < _MUON_BATCH:
-        chosen["optimizer"] = "adamw"
     return options.model_copy(update=chosen)
 
 
