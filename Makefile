@@ -4,16 +4,22 @@ BIN := .venv/bin
 # The tests start hundreds of processes, which would each compile the code again.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: run test bench gpu kills lines skyrl
+.PHONY: run test lint pytest bench gpu kills lines skyrl
 
 run: .venv/installed
 	$(BIN)/dvc repro
 
+# mypy takes one core, so it runs beside the tests.
 test: .venv/installed-dev
+	$(MAKE) --jobs 2 lint pytest
+
+lint: .venv/installed-dev
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
 	$(BIN)/lint-imports
+
+pytest: .venv/installed-dev
 	$(BIN)/python -m compileall -q reprotune stages
 	$(BIN)/pytest -n 2 --dist loadfile --no-loadscope-reorder
 
