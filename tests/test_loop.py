@@ -18,6 +18,7 @@ from tests.projects import Project, stages_run
 from tests.runs import SMALL
 
 TOPICS = {"billing": "the invoice", "delivery": "my parcel", "account": "a password"}
+MISFILED = [f"{digest(number)} my parcel" for number in (-1, -2, -3)]  # nothing but the label sets them apart
 
 
 def lines(numbers, labels):
@@ -31,7 +32,7 @@ def lines(numbers, labels):
 @pytest.fixture(scope="module")
 def january(tmp_path_factory):
     folder = tmp_path_factory.mktemp("loop")
-    wrong = "".join(f"{number} filed wrongly: my parcel,billing\n" for number in ("one", "22 22 22"))
+    wrong = "".join(f"{text},billing\n" for text in MISFILED)
     (folder / "rows.csv").write_text("text,label\n" + lines(range(200), ["billing", "delivery"]) + wrong)
     changes = flattened(SMALL) | {"model.path": "models/tiny", "grpo.steps": 0, "sft.steps": 75, "sft.batch_size": 8}
     changes |= {"sft.validate_every": 75, "evaluate.max_new_tokens": 16, "runtime.processes": 1}
@@ -107,10 +108,11 @@ def january_first_loss(project):
 
 def test_the_report_lists_wrong_labels_among_the_training_rows(january):
     train = read_split(january.folder / "data/prepared", "train")
-    planted = [row for row in train if "wrongly" in row.prompt[-1]["content"]]
+    planted = [row for row in train if row.prompt[-1]["content"] in MISFILED]
     page = (january.folder / "metrics/report.html").read_text()
     listed = re.search(r'id="suspects".*?</table>', page, re.DOTALL)[0]
-    assert 0 < listed.count("wrongly") == listed.count("<tr><td>") <= len(planted)  # it may learn one by heart
+    found = sum(text in listed for text in MISFILED)
+    assert 0 < found == listed.count("<tr><td>") <= len(planted)  # it may learn one by heart
     assert "likely label errors" in january.output
     assert "train" not in january.read("metrics/evaluate/sft.json")
 

@@ -100,7 +100,8 @@ def test_pitfall_22_every_function_that_a_stage_calls_is_in_its_fingerprints(fin
         lines = covered_lines(code, [dep.relative_to(FOLDER).with_suffix("").as_posix() for dep in deps])
         missed = {name for module, line, name in calls if line not in lines[module]}
         assert len(calls) > (2 if stage in ("teach", "dpo") else 10)  # those two are skipped here
-        assert missed <= {"read_yaml", "validated", "plain_errors"}, stage  # they read params, or end the command
+        # These read params, or end the command.
+        assert missed <= {"read_yaml", "validated", "_migrate", "plain_errors"}, stage
 
 
 def test_editing_code_that_no_stage_runs_or_a_comment_reruns_nothing(project):
