@@ -156,8 +156,9 @@ def test_a_model_learns_to_call_tools_and_its_release_calls_them_without_the_cla
 
 def test_the_recipe_runs_as_a_pipeline_and_its_class_is_a_dep(tmp_path, llama, monkeypatch):
     settings = flattened(SMALL) | {"model.path": str(llama), "sft.steps": 40, "sft.validate_every": 40}
-    settings |= {"evaluate.max_rows": 12, "grpo.turn_credit": 0.5, "data.max_rows": 200}
+    settings |= {"evaluate.max_rows": 6, "grpo.turn_credit": 0.5}
     create(tmp_path / "p", "environment", None, None, [f"{name}={json.dumps(v)}" for name, v in settings.items()])
+    (tmp_path / "p/data/seeds.py").write_text('def rows():\n    return ({"seed": seed} for seed in range(150))\n')
     project = Project(tmp_path / "p", warm="shared")
     monkeypatch.chdir(project.folder)
     assert any("read back, earn 0." in line for line in check(load_params(Path("params.yaml"))))

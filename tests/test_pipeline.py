@@ -225,14 +225,14 @@ def test_only_a_plain_repro_with_repos_uploads(project, hub, monkeypatch):
     assert "sft: step" not in output
 
 
-def test_predict_takes_a_text_a_file_or_standard_input(finished, tmp_path):
-    kept = finished.read(f"data/predictions/{finished.read('metrics/report.json')['chosen']}.json")
+def test_predict_takes_a_text_a_file_or_standard_input(project, tmp_path):
+    kept = project.read(f"data/predictions/{project.read('metrics/report.json')['chosen']}.json")
     rows = kept["splits"]["test"]["predictions"][:5]
     records = [{"conversation": row["messages"][1]["content"]} for row in rows]
     file = tiny.write_jsonl(tmp_path / "inputs.jsonl", records)
 
     def replies(arguments, typed=""):
-        output = finished.run(["reprotune", "predict", *arguments], typed=typed, stderr=subprocess.DEVNULL)
+        output = project.run(["reprotune", "predict", *arguments], typed=typed, stderr=subprocess.DEVNULL)
         return [json.loads(line)["reply"] for line in output.splitlines()]
 
     expected = [row["messages"][-1]["content"] for row in rows]

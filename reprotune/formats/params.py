@@ -79,7 +79,7 @@ class TrainingParams(Section):
     """What SFT and GRPO have in common."""
 
     steps: NonNegativeInt | None = None
-    epochs: PositiveFloat | Auto = 1
+    epochs: PositiveFloat | Auto = 1.0
     lr: PositiveFloat | Auto = 1e-4
     warmup_steps: NonNegativeInt = 0
     decay: Literal["none", "linear", "cosine"] = "none"
